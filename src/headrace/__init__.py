@@ -1,0 +1,26 @@
+"""Headrace: reinforcement learning on Ray."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from headrace.config import Config
+    from headrace.diagnose.failure import RunError
+    from headrace.errors import InputError
+    from headrace.trainer import Trainer
+
+__all__ = ["Config", "InputError", "RunError", "Trainer"]
+
+# Loaded on first use: every reward process imports this package, and must start at once.
+_HOMES = {
+    "Config": "headrace.config",
+    "InputError": "headrace.errors",
+    "RunError": "headrace.diagnose.failure",
+    "Trainer": "headrace.trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

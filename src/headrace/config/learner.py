@@ -1,0 +1,33 @@
+import math
+from typing import Literal
+
+from pydantic import Field
+
+from headrace.config.section import Section
+
+
+class LearnerConfig(Section):
+    workers: int = Field(0, ge=0, le=1)
+    """1 trains in a Ray actor; 0 in the calling process."""
+    gpus_per_worker: float = Field(0, ge=0, le=1)
+    """1 for a GPU, or a fraction to share one."""
+    lr: float = Field(1e-6, ge=0)
+    """AdamW's peak learning rate."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps over which the rate rises linearly to `lr`."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls toward zero after the warm-up."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Decoupled decay of matrices; biases and norms have none."""
+    max_grad_norm: float = Field(1.0, ge=0)
+    """A longer gradient is scaled down to this; 0 never clips."""
+
+    def lr_at(self, step: int, steps: int) -> float:
+        """The rate for `step` (from 1) of `steps`. Steps past the end keep the last one's."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        if self.lr_schedule == "constant" or steps <= self.warmup_steps:
+            return self.lr
+        done = (min(step, steps) - self.warmup_steps - 1) / (steps - self.warmup_steps)
+        left = 1 - done if self.lr_schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.lr * left

@@ -1,0 +1,105 @@
+import os
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
+
+from headrace.config.section import Section
+
+_OBJECT = "python-object:"  # marks the recorded name of a function that was passed in Python
+
+Text = Annotated[str, Field(min_length=1)]
+Location = Annotated[
+    Text, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
+]
+
+
+class EngineArgs(Section):
+    kv_cache_memory_bytes: int | None = Field(None, gt=0)
+    """Memory for one engine's keys and values. Unset: a quarter of what is free at its start."""
+    max_num_seqs: int = Field(256, ge=1)
+    """Most completions that one engine decodes at once."""
+
+
+class LLMConfig(Section):
+    model: Location
+    """A Hugging Face name, or a folder."""
+    revision: Text | None = None
+    """The model's branch, tag or commit on the hub."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Compute precision, over float32 master weights; `auto` is bfloat16 where a GPU has it."""
+    data: Location
+    """A JSONL file of training rows."""
+    prompt_key: Text = "prompt"
+    """The field with the prompt: a string, or a list of chat messages."""
+    answer_key: Text = "answer"
+    """The field that built-in rewards compare against."""
+    system_prompt: Text | None = None
+    """Put before every prompt that has no system message of its own."""
+    chat_template: bool = True
+    """False: feed prompts to the model as raw text."""
+    chat_template_args: dict[str, Any] = Field(default_factory=dict)
+    """Passed to the chat template, such as `{enable_thinking = false}`."""
+    max_prompt_tokens: int | None = Field(None, ge=1)
+    """Longest prompt. Unset: the model's context less `max_new_tokens`."""
+    skip_long_prompts: bool = False
+    """True: skip and count over-long prompts instead of refusing them."""
+    reward: str | Callable[..., Any]
+    """`last_number`, `exact_match`, `file.py:function`, `module:function` or a Python callable."""
+    group_size: int = Field(8, ge=2)
+    """Completions of each prompt."""
+    groups_per_step: int = Field(4, ge=1)
+    """Prompts in a training batch."""
+    max_new_tokens: int = Field(32, ge=1)
+    """Longest completion."""
+    temperature: float = Field(1.0, gt=0)
+    """Divides the logits, in the sampler and the learner alike."""
+    stop: list[Text] = Field(default_factory=list)
+    """Strings that end a completion. The reward sees the text up to and including the string."""
+    sample_full_batch: bool = False
+    """True: drop and replace zero-variance groups until the batch is full."""
+    no_gradient_steps: int = Field(10, ge=0)
+    """Stop once this many steps' worth of groups in a row give no gradient; 0 never stops."""
+    mask_truncated: bool = False
+    """True: completions cut off at `max_new_tokens` count in the baseline, but not in the loss."""
+    truncation_penalty: float = Field(0.0, ge=0)
+    """Subtracted from a cut-off completion's reward before advantages are computed."""
+    clip: float = Field(0.2, gt=0, lt=1)
+    """The ratio to the sampler's probability is clipped to 1 ± this."""
+    updates_per_batch: int = Field(1, ge=1)
+    """Optimizer updates on each batch."""
+    micro_batch_tokens: int = Field(2048, ge=1)
+    """Tokens in one forward pass of the learner. Changes memory and speed, never the gradient."""
+    engine: Literal["native"] = "native"
+    """What generates completions."""
+    engine_args: EngineArgs = Field(default_factory=EngineArgs)
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_string(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("reward", mode="before")
+    @classmethod
+    def _name_or_function(cls, value: Any) -> Any:
+        if not isinstance(value, str) and not callable(value):
+            raise ValueError("should be a built-in's name, 'file.py:function' or a function")
+        if isinstance(value, str) and value.startswith(_OBJECT):
+            raise ValueError(
+                f"{value.removeprefix(_OBJECT)} was a Python object, and is recorded by name "
+                "only; set llm.reward=file.py:function"
+            )
+        return value
+
+    @field_serializer("reward")
+    def _by_name(self, reward: str | Callable[..., Any]) -> str:
+        if isinstance(reward, str):
+            return reward
+        named = reward if hasattr(reward, "__qualname__") else type(reward)
+        return f"{_OBJECT}{named.__module__}.{named.__qualname__}"
+
+    @model_validator(mode="after")
+    def _template_args_need_a_template(self) -> "LLMConfig":
+        if self.chat_template_args and not self.chat_template:
+            raise ValueError("chat_template_args has no effect with chat_template = false")
+        return self

@@ -1,0 +1,56 @@
+"""Turning pydantic's errors into a line each: where, what, and the change to make."""
+
+from collections.abc import Callable
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from headrace.config.schema import settings_of
+from headrace.errors import nearest
+
+
+def describe(
+    error: ValidationError,
+    model: type[BaseModel],
+    origin: Callable[[str], str | None] = lambda name: None,
+) -> str:
+    known = list(settings_of(model))
+    problems = error.errors()
+    # A misspelt setting is also a missing one; the misspelling is the mistake.
+    if any(problem["type"] == "extra_forbidden" for problem in problems):
+        problems = [problem for problem in problems if problem["type"] != "missing"]
+    lines = []
+    for problem in problems:
+        name = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        where = origin(name)
+        lines.append((f"{where}: " if where else "") + _explain(problem, name, known))
+    return "\n".join(lines)
+
+
+def _explain(problem: ErrorDetails, name: str, known: list[str]) -> str:
+    match problem["type"]:
+        case "extra_forbidden":
+            return f"unknown setting {name}; {_nearest(name, known)}"
+        case "missing" if name in known:
+            return f"{name} is required; set it in the file, or pass {name}=..."
+        case "missing":
+            return f"the [{name}] section is required"
+        case "model_type":
+            return f"{name} is a section, not a value; set {name}.KEY=..."
+        case "value_error":
+            message = problem["msg"].removeprefix("Value error, ")
+            return f"{name}: {message}" if name else message
+    return f"{name} {problem['msg'].split(' ', 1)[1]}, not {problem['input']!r}"
+
+
+def _nearest(name: str, known: list[str]) -> str:
+    """The right key in the wrong section, else a near key in this section, else one anywhere."""
+    section, dot, key = name.rpartition(".")
+    prefix = section + dot
+    keys = {other: other.rpartition(".")[2] for other in known}
+    beside = {other[len(prefix) :].split(".")[0] for other in known if other.startswith(prefix)}
+    if key not in keys.values() and (near := nearest(key, beside)):
+        return f"did you mean {prefix}{near}?"
+    if near := nearest(key, keys.values()):
+        return f"did you mean {' or '.join(other for other in known if keys[other] == near)}?"
+    return f"choose from {', '.join(sorted(beside))}"

@@ -1,0 +1,1 @@
+"""Why a run failed. Loads neither torch nor Ray."""

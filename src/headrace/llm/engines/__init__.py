@@ -1,0 +1,1 @@
+"""Generation: token ids in; token ids, logprobs, versions and a finish reason out."""

@@ -1,0 +1,81 @@
+"""An engine's copy of the weights: kept in the layout that decodes fastest, and updated whole."""
+
+import torch
+from torch import Tensor, nn
+
+from headrace.cluster.weights import Weights
+from headrace.diagnose.failure import Failure, RunError
+from headrace.llm.fingerprint import fingerprint
+from headrace.llm.hub import Model
+
+_TYPICAL_ROWS = 32
+
+
+class PackedLinear(nn.Module):
+    """A linear layer in oneDNN's blocked layout, which `F.linear` would rebuild at every call."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.in_features = linear.in_features
+        self.bias = linear.bias
+        self.load(linear.weight.detach())
+
+    def load(self, weight: Tensor) -> None:
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._packed, self.bias, "none", [], "")
+        return y
+
+    def first_column(self) -> Tensor:
+        unit = torch.eye(1, self.in_features)
+        y: Tensor = torch.ops.mkldnn._linear_pointwise(unit, self._packed, None, "none", [], "")
+        return y[0]
+
+
+def can_pack(model: Model) -> bool:
+    return bool(
+        model.device.type == "cpu"
+        and model.dtype == torch.float32
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+class EngineWeights:
+    def __init__(self, model: Model, *, packed: bool) -> None:
+        self._holders: dict[str, Tensor | PackedLinear] = {}
+        # The learner sends a tied tensor under its first name only.
+        self._aliases: dict[str, list[str]] = {}
+        first_names: dict[int, str] = {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            self._holders[name] = parameter
+            self._aliases.setdefault(first_names.setdefault(id(parameter), name), []).append(name)
+        if packed:
+            for name in [name for name, part in model.named_modules() if type(part) is nn.Linear]:
+                layer = self._holders[f"{name}.weight"] = PackedLinear(model.get_submodule(name))
+                model.set_submodule(name, layer)
+
+    @torch.no_grad()
+    def load(self, weights: Weights) -> None:
+        if weights.tensors is not None:
+            missing = set(self._aliases)
+            for sent, tensor in weights.tensors:
+                if sent not in missing:
+                    raise _mismatch(weights, f"the engine has no place for {sent}")
+                missing.remove(sent)
+                for holder in (self._holders[name] for name in self._aliases[sent]):
+                    if isinstance(holder, PackedLinear):
+                        holder.load(tensor.to("cpu", torch.float32))
+                    else:
+                        holder.copy_(tensor)
+            if missing:
+                raise _mismatch(weights, f"{min(missing)} was not sent")
+        for name, holder in self._holders.items():
+            held = holder.first_column() if isinstance(holder, PackedLinear) else holder
+            if fingerprint(held, weights.dtype) != weights.fingerprint.get(name):
+                raise _mismatch(weights, f"the engine's {name} differs from the learner's")
+
+
+def _mismatch(weights: Weights, evidence: str) -> RunError:
+    summary = f"an engine did not take the weights of version {weights.version}"
+    return RunError(Failure("weight_sync", summary, evidence=evidence))

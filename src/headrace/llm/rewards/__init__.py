@@ -1,0 +1,1 @@
+"""Scoring completions. Loads no torch, so that reward processes start at once."""

@@ -1,0 +1,44 @@
+"""A reward process: loads the function, then scores what arrives, on its main thread."""
+
+import faulthandler
+import os
+import pickle
+import sys
+from typing import Any
+
+from headrace.errors import InputError
+from headrace.llm.rewards.loading import Reward
+from headrace.posix import die_with_parent
+
+
+def serve() -> None:
+    die_with_parent()
+    # Move the pipes aside, so that the reward's own reading and printing cannot touch them.
+    inbox, outbox = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+
+    def reply(value: Any) -> None:
+        pickle.dump(value, outbox)
+        outbox.flush()
+
+    sys.path[:], spec, timeout_s, stack_path = pickle.load(inbox)
+    stacks = os.open(stack_path, os.O_WRONLY)
+    faulthandler.enable(stacks)
+    try:
+        reward = Reward(spec)
+    except InputError as error:
+        reply(error)
+        return
+    reply(None)
+    while inbox.peek(1):
+        sample = pickle.load(inbox)
+        # This watchdog needs no interpreter lock, so it also stops a call stuck in C.
+        faulthandler.dump_traceback_later(timeout_s, exit=True, file=stacks)
+        result = reward(sample)
+        faulthandler.cancel_dump_traceback_later()
+        reply(result)
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,57 @@
+"""Scoring samples beside generation, in processes that can be killed."""
+
+import copy
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from headrace.diagnose.failure import Cause
+from headrace.llm.rewards.loading import Reward, RewardSpec, Sample
+from headrace.llm.rewards.process import RewardProcess
+
+
+class RewardPool:
+    """Each thread keeps one process, and replaces it when it dies. With none, scores in place."""
+
+    def __init__(self, spec: RewardSpec, processes: int, timeout_s: float) -> None:
+        self._spec = spec
+        self._timeout_s = timeout_s
+        self._in_place = None if processes else Reward(spec)
+        self._threads = ThreadPoolExecutor(max(processes, 1), "reward")
+        self._processes: dict[int, RewardProcess] = {}
+        self._starting = threading.Lock()
+        self._closed = False
+
+    def check(self) -> None:
+        """Raise `InputError` unless the reward loads."""
+        if not self._in_place:
+            self._threads.submit(self._own_process).result()
+
+    def submit(self, sample: Sample) -> Future[float | Cause]:
+        if not self._in_place:
+            return self._threads.submit(lambda: self._own_process().score(sample))
+        done: Future[float | Cause] = Future()
+        done.set_result(self._in_place(copy.deepcopy(sample)))  # as a process would get a copy
+        return done
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        with self._starting:
+            self._closed = True
+            for process in self._processes.values():
+                process.kill()
+        self._threads.shutdown()
+        for process in self._processes.values():
+            process.close()
+
+    def _own_process(self) -> RewardProcess:
+        thread = threading.get_ident()
+        if process := self._processes.get(thread):
+            if process.alive:
+                return process
+            process.close()
+        with self._starting:
+            if self._closed:
+                raise RuntimeError("the reward pool is closed")
+            process = self._processes[thread] = RewardProcess(self._spec, self._timeout_s)
+        process.load()
+        return process

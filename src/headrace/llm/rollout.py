@@ -1,0 +1,145 @@
+"""A rollout worker: generates completions, has them scored, and assembles the groups."""
+
+import functools
+import time
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+
+import torch
+
+from headrace.cluster.devices import pick_device
+from headrace.cluster.weights import Weights
+from headrace.config.llm import LLMConfig
+from headrace.config.rollout import RolloutConfig
+from headrace.diagnose.failure import Cause
+from headrace.llm.advantages import group_advantages
+from headrace.llm.engines.native import NativeEngine
+from headrace.llm.engines.stopping import Stopping
+from headrace.llm.hub import ModelSource, compute_dtype
+from headrace.llm.rewards.loading import RewardSpec, Sample
+from headrace.llm.rewards.pool import RewardPool
+from headrace.llm.types import Completion, Problem, Scored
+from headrace.loop.protocol import Group, Task
+from headrace.observe.events import Span
+from headrace.schedule import Outcome
+
+_REWARD_WAIT_S = 0.01  # short, because calls from the driver wait behind it
+
+
+@dataclass(frozen=True)
+class _Answer:
+    completion: Completion
+    text: str
+    reward: Future[float | Cause]
+
+
+@dataclass
+class _Job:
+    problem: Problem
+    began: float = field(default_factory=time.time)
+    last_answer_at: float = 0.0
+    answers: dict[int, _Answer] = field(default_factory=dict)
+
+    @property
+    def done(self) -> bool:
+        generated = len(self.answers) == self.problem.request.samples
+        return generated and all(answer.reward.done() for answer in self.answers.values())
+
+
+class LLMRollout:
+    def __init__(
+        self,
+        llm: LLMConfig,
+        rollout: RolloutConfig,
+        reward: RewardSpec,
+        stop_tokens: frozenset[int],
+    ) -> None:
+        self._llm = llm
+        source = ModelSource(llm.model, llm.revision)
+        device = pick_device(rollout.gpus_per_worker, "rollout")
+        self._stopping = Stopping(stop_tokens, llm.stop, source.tokenizer())
+        self.dtype = compute_dtype(llm.dtype, device)
+        load = functools.partial(source.model, self.dtype, device)
+        self._engine = NativeEngine(load, self._stopping, llm.engine_args)
+        self.notes = self._engine.notes
+        self._rewards = RewardPool(reward, rollout.reward_processes, rollout.call_timeout_s)
+        self._jobs: dict[int, _Job] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    def submit(self, tasks: dict[int, Task]) -> None:
+        for group, task in tasks.items():
+            self._jobs[group] = _Job(task.payload)
+            self._engine.submit(group, task.payload.request)
+
+    def cancel(self, ids: Sequence[int]) -> None:
+        for group in ids:
+            if job := self._jobs.pop(group, None):
+                self._engine.cancel(group)
+                for answer in job.answers.values():
+                    answer.reward.cancel()
+
+    def load_weights(self, weights: Weights) -> None:
+        self._engine.load_weights(weights)
+
+    def advance(self) -> list[Group]:
+        if self._engine.busy:
+            for group, index, completion in self._engine.step():
+                self._score(self._jobs[group], index, completion)
+        elif not any(job.done for job in self._jobs.values()):
+            rewards = (each.reward for job in self._jobs.values() for each in job.answers.values())
+            wait([each for each in rewards if not each.done()], _REWARD_WAIT_S, FIRST_COMPLETED)
+        done = [group for group, job in self._jobs.items() if job.done]
+        return [self._assemble(group, self._jobs.pop(group)) for group in done]
+
+    def set_threads(self, count: int) -> None:
+        torch.set_num_threads(count)
+
+    def close(self) -> None:
+        self._jobs.clear()
+        self._rewards.close()
+
+    def _score(self, job: _Job, index: int, completion: Completion) -> None:
+        text = self._stopping.text(completion.tokens)
+        messages = [*job.problem.messages, {"role": "assistant", "content": text}]
+        sample = Sample(
+            text, job.problem.row, messages, completion.finish_reason, completion.tokens
+        )
+        job.last_answer_at = time.time()
+        job.answers[index] = _Answer(completion, text, self._rewards.submit(sample))
+
+    def _assemble(self, group: int, job: _Job) -> Group:
+        answers = [answer for _, answer in sorted(job.answers.items())]
+        completions = [answer.completion for answer in answers]
+        results = [answer.reward.result() for answer in answers]
+        rewards = [None if isinstance(result, Cause) else result for result in results]
+        errors = [result for result in results if isinstance(result, Cause)]
+        scored = len(results) - len(errors)
+        advantages: list[float | None] = [None] * len(results)
+        if scored >= 2:
+            advantages = group_advantages(
+                rewards,
+                [completion.finish_reason == "length" for completion in completions],
+                mask=self._llm.mask_truncated,
+                penalty=self._llm.truncation_penalty,
+            )
+        outcome = Outcome.GRADIENT if any(advantages) else Outcome.ZERO_VARIANCE
+        return Group(
+            group,
+            Outcome.FAILED if errors and scored < 2 else outcome,
+            min(completion.versions[0] for completion in completions),
+            rewards,
+            Scored(job.problem.request.prompt, completions, advantages),
+            record={
+                "completions": [answer.text for answer in answers],
+                "finish_reasons": [completion.finish_reason for completion in completions],
+            },
+            spans=[
+                Span("generate", job.began, job.last_answer_at - job.began),
+                Span("reward", job.last_answer_at, time.time() - job.last_answer_at),
+            ],
+            error=errors[0] if errors else None,
+        )

@@ -1,0 +1,1 @@
+"""The training loop. It knows a workload only through `protocol`."""

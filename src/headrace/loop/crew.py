@@ -1,0 +1,116 @@
+"""A run's workers: starting them, dividing the cores, and keeping their weights current."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from headrace.cluster.cpus import Threads, divide
+from headrace.cluster.devices import pick_device
+from headrace.cluster.launch import ray_session
+from headrace.cluster.weights import publish
+from headrace.cluster.worker import LocalWorker, R, Worker
+from headrace.config import Config
+from headrace.loop.protocol import Learner, Part, Rollout, Workload
+
+
+class Crew:
+    def __init__(self, config: Config, workload: Workload, logs: Path, stack: ExitStack) -> None:
+        """Start every worker; `stack` stops them."""
+        rollout, learner = config.rollout, config.learner
+        self.remote_rollouts = rollout.workers > 0
+        self.remote_learner = learner.workers > 0
+        self._stack = stack
+        self._logs = logs
+        self._placements: list[Callable[[float], None]] = []
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        if not self.remote_rollouts:
+            pick_device(rollout.gpus_per_worker, "rollout")
+        if not self.remote_learner:
+            pick_device(learner.gpus_per_worker, "learner")
+        if actors := rollout.workers + learner.workers:
+            stack.enter_context(ray_session(config.cluster.address))
+            from headrace.cluster.actors import cpus_per_actor
+
+            gpus = sum(role.workers * role.gpus_per_worker for role in (rollout, learner))
+            self._cpus = cpus_per_actor(actors, gpus)
+
+        # Actors first, so that they load while the local roles do.
+        make_rollout, make_learner = workload.rollout_factory(), workload.learner_factory()
+        self.rollouts: list[Worker[Rollout]] = [
+            self._actor(f"rollout-{index}", make_rollout, rollout.gpus_per_worker)
+            for index in range(rollout.workers)
+        ]
+        self.learner: Worker[Learner] = (
+            self._actor("learner-0", make_learner, learner.gpus_per_worker)
+            if self.remote_learner
+            else self._local("learner-0", make_learner)
+        )
+        if not self.remote_rollouts:
+            self.rollouts.append(self._local("rollout-0", make_rollout))
+        for await_placement in self._placements:
+            await_placement(config.cluster.start_timeout_s)
+        self._workers: list[Worker[Part]] = [*self.rollouts, self.learner]
+        self._threads = self._divide_cores()
+        self._threads_now: dict[str, int] = {}
+        dtypes = [each.call(lambda role: role.dtype) for each in self.rollouts]
+        self._sent_dtype = min((each.result() for each in dtypes), key=lambda dtype: dtype.itemsize)
+
+    def notes(self) -> list[str]:
+        """Waits until every worker has started."""
+        asked = [worker.call(lambda role: role.notes) for worker in self._workers]
+        return list(dict.fromkeys(note for notes in asked for note in notes.result()))
+
+    def share_cores(self, *, generating: bool, training: bool) -> None:
+        """Lend an idle side's cores to the other."""
+        for worker in self._workers:
+            share = self._threads[worker.name]
+            other_side_works = generating if worker is self.learner else training
+            count = share.shared if other_side_works else share.alone
+            if self._threads_now.get(worker.name) != count:
+                self._threads_now[worker.name] = count
+                _set_threads(worker, count)
+
+    def sync_weights(self) -> None:
+        """Return once every rollout worker samples from the learner's version."""
+        dtype = self._sent_dtype
+        if self.remote_learner or self.remote_rollouts:
+            weights = self.learner.call(lambda learner: publish(learner.weights(dtype))).result()
+        else:
+            weights = self.learner.call(lambda learner: learner.weights(dtype)).result()
+        loading = [each.call(lambda role: role.load_weights(weights)) for each in self.rollouts]
+        for loaded in loading:
+            loaded.result()
+
+    def _local(self, name: str, make: Callable[[], R]) -> Worker[R]:
+        worker = LocalWorker(name, make)
+        self._stack.callback(worker.close)
+        return worker
+
+    def _actor(self, name: str, make: Callable[[], R], gpus: float) -> Worker[R]:
+        from headrace.cluster.actors import ActorWorker
+
+        log = self._logs / f"{name}.0.log"
+        worker = ActorWorker(name, make, cpus=self._cpus, gpus=gpus, log=log)
+        self._stack.callback(worker.close)
+        self._placements.append(worker.await_placement)
+        return worker
+
+    def _divide_cores(self) -> dict[str, Threads]:
+        places = {worker.name: worker.place for worker in self._workers}
+        if not self.remote_learner and not self.remote_rollouts:
+            # They take turns on one thread.
+            return {name: Threads(place.cores, place.cores) for name, place in places.items()}
+        threads: dict[str, Threads] = {}
+        for node in {place.node for place in places.values()}:
+            here = [name for name, place in places.items() if place.node == node]
+            learners = here.count(self.learner.name)
+            cores = min(places[name].cores for name in here)
+            rollout, learner = divide(cores, len(here) - learners, learners)
+            threads |= {name: learner if name == self.learner.name else rollout for name in here}
+        return threads
+
+
+def _set_threads(worker: Worker[Part], count: int) -> None:
+    worker.call(lambda role: role.set_threads(count))

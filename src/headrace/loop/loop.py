@@ -1,0 +1,158 @@
+"""One training step, from waiting for a batch to the line in `metrics.jsonl`."""
+
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from headrace.config import Config
+from headrace.diagnose.failure import RunError
+from headrace.loop.checkpoints import Checkpoints
+from headrace.loop.crew import Crew
+from headrace.loop.dispatch import Dispatcher
+from headrace.loop.feed import Feed
+from headrace.loop.ledger import Ledger, reward_metrics
+from headrace.loop.protocol import Metrics, Workload
+from headrace.observe.events import Events, Phase
+from headrace.observe.jsonl import JsonlWriter
+from headrace.observe.progress import Progress
+from headrace.schedule import Outcome, Schedule
+
+
+class Loop:
+    def __init__(
+        self,
+        config: Config,
+        workload: Workload,
+        out: Path,
+        events: Events,
+        progress: Progress,
+        stack: ExitStack,
+    ) -> None:
+        """Start the workers and give them the learner's weights; `stack` stops everything."""
+        self._config = config
+        self._workload = workload
+        self._events = events
+        self._progress = progress
+        self._metrics = stack.enter_context(closing(JsonlWriter(out / "metrics.jsonl")))
+        groups = stack.enter_context(closing(JsonlWriter(out / "groups.jsonl")))
+        self._checkpoints = Checkpoints(out, config.checkpoint.keep)
+        self._schedule = Schedule(
+            groups_per_step=workload.groups_per_step,
+            max_staleness=config.rollout.max_staleness,
+            steps=config.steps,
+            replace_zero_variance=workload.replace_zero_variance,
+            drop_stale=config.rollout.on_stale == "drop",
+        )
+        self._crew = Crew(config, workload, out / "logs", stack)
+        for note in [*workload.notes, *self._crew.notes()]:
+            events.incident("start", note, repeat=True)
+        self._crew.share_cores(generating=False, training=False)
+        self._crew.sync_weights()
+        self._feed = Feed(
+            self._schedule,
+            workload,
+            Dispatcher(self._crew.rollouts),
+            Ledger(groups, workload.blank_record),
+            events,
+            background=self._crew.remote_rollouts,
+        )
+        stack.callback(self._feed.close)
+        self._step_began: float | None = None
+        self._updating = False
+        progress.status = self._status
+
+    @property
+    def version(self) -> int:
+        return self._schedule.version
+
+    @property
+    def can_save(self) -> bool:
+        """False if an update was cut short, which leaves the weights between two versions."""
+        return not self._updating
+
+    def step(self) -> Metrics:
+        config, crew, feed, timed = self._config, self._crew, self._feed, self._events.timed
+        step = self.version + 1
+        if step > config.steps:
+            self._schedule.steps = None
+        if self._step_began is None:
+            if config.eval.every:
+                self._report({"step": 0, **self._evaluate(0), **self._eval_timing()})
+            self._step_began = time.perf_counter()
+        feed.admit()
+
+        depth = len(self._schedule.buffer)
+        with timed(Phase.WAIT_FOR_GENERATION_BUFFER, step):
+            batch = feed.next_batch()
+        crew.share_cores(generating=feed.generating, training=True)
+        with timed(Phase.CONVERT_TO_TRAINING_INPUT, step):
+            feed.outlast(crew.learner.call(lambda learner: learner.prepare(batch)))
+        with timed(Phase.RUN_TRAINING, step):
+            lr = config.learner.lr_at(step, config.steps)
+            self._updating = True
+            update = feed.outlast(crew.learner.call(lambda learner: learner.train(lr)))
+            account = feed.finish_step()
+            self._updating = False
+        for name, message in update.incidents.items():
+            self._events.incident(name, f"step {step}: {message}", crew.learner.name)
+
+        metrics: Metrics = {
+            "step": step,
+            **account.metrics(),
+            **update.metrics,
+            "policy/lr": lr,
+            "async/gen_buffer_qsize_at_wait_start": depth,
+            "async/gen_buffer_maxsize": self._schedule.capacity,
+        }
+        try:
+            with timed(Phase.SYNC_WEIGHTS, step):
+                crew.share_cores(generating=feed.generating, training=False)
+                crew.sync_weights()
+            if config.eval.every and self._is_due(config.eval.every):
+                metrics |= self._evaluate(step)
+            feed.admit()
+            if self._is_due(config.checkpoint.every):
+                self.save()
+        finally:
+            # The step was trained, so it is recorded even if what follows it fails.
+            now = time.perf_counter()
+            seconds, self._step_began = now - self._step_began, now
+            metrics |= self._workload.summarise(account.groups, seconds)
+            metrics |= {"timing/step": seconds, **self._events.take_timings()}
+            self._report(metrics)
+        return metrics
+
+    def save(self) -> Path:
+        step, learner = self.version, self._crew.learner
+
+        def write(folder: Path) -> None:
+            self._feed.outlast(learner.call(lambda role: role.save(folder)))
+
+        if not self._checkpoints.has(step):
+            with self._events.timed(Phase.SAVE_CHECKPOINTS, step):
+                self._checkpoints.save(step, {"tasks": self._feed.position()}, write)
+        return self._checkpoints.path(step)
+
+    def _is_due(self, every: int) -> bool:
+        return self.version == self._config.steps or (every > 0 and self.version % every == 0)
+
+    def _evaluate(self, step: int) -> Metrics:
+        with self._events.timed(Phase.EVAL, step):
+            groups = self._feed.evaluate()
+            if 2 * sum(group.outcome is Outcome.FAILED for group in groups) > len(groups):
+                raise RunError(self._workload.explain_failures(groups))
+        return reward_metrics(groups, "eval/reward_") | self._workload.summarise_eval(groups)
+
+    def _eval_timing(self) -> Metrics:
+        return {name: value for name, value in self._events.take_timings().items() if value}
+
+    def _report(self, metrics: Metrics) -> None:
+        self._metrics.write(metrics)
+        self._progress.step(metrics)
+
+    def _status(self) -> str:
+        schedule = self._schedule
+        return (
+            f"{(self._events.phase or '').replace('_', ' ')}  "
+            f"buffer {len(schedule.buffer)}/{schedule.capacity}"
+        )

@@ -1,0 +1,114 @@
+"""What a workload gives the loop."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from headrace.cluster.weights import Weights
+from headrace.diagnose.failure import Cause, Failure
+from headrace.observe.events import Span
+from headrace.schedule import Outcome
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Task:
+    """The order for one group."""
+
+    about: dict[str, int]
+    """Identifies it to the user, in `groups.jsonl` and in messages."""
+    payload: Any
+
+
+@dataclass(frozen=True)
+class Group:
+    id: int
+    outcome: Outcome
+    oldest_version: int
+    rewards: list[float | None]
+    """None where the reward failed."""
+    payload: Any
+    record: dict[str, Any] = field(default_factory=dict)
+    """The workload's own fields in `groups.jsonl`."""
+    spans: list[Span] = field(default_factory=list)
+    error: Cause | None = None
+    """Why the first of its failed rewards failed."""
+
+
+@dataclass(frozen=True)
+class Update:
+    metrics: Metrics
+    incidents: dict[str, str] = field(default_factory=dict)
+    """What the user should know about this step, by kind."""
+
+
+class Part(Protocol):
+    notes: list[str]
+    """What the user should know about how it started."""
+
+    def set_threads(self, count: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Rollout(Part, Protocol):
+    dtype: torch.dtype
+    """The precision in which it holds weights."""
+
+    def submit(self, tasks: dict[int, Task]) -> None: ...
+
+    def cancel(self, ids: Sequence[int]) -> None: ...
+
+    def load_weights(self, weights: Weights) -> None:
+        """Take effect at once, for the tasks under way too."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def advance(self) -> list[Group]:
+        """Do a moment's work, and return the groups that it finished."""
+
+
+class Learner(Part, Protocol):
+    def prepare(self, groups: Sequence[Group]) -> None:
+        """Convert a batch into training input."""
+
+    def train(self, lr: float) -> Update:
+        """Train on the prepared batch, and move to the next version."""
+
+    def weights(self, dtype: torch.dtype) -> Weights: ...
+
+    def save(self, folder: Path) -> None: ...
+
+
+class Workload(Protocol):
+    groups_per_step: int
+    replace_zero_variance: bool
+    no_gradient_steps: int
+    blank_record: dict[str, Any]
+    """Stands in for `Group.record` where a group ended before it was generated."""
+    notes: list[str]
+
+    def rollout_factory(self) -> Callable[[], Rollout]:
+        """Picklable, and called where the role runs."""
+
+    def learner_factory(self) -> Callable[[], Learner]: ...
+
+    def task(self, index: int) -> Task:
+        """The run's `index`th task: the same for the same config."""
+
+    def eval_tasks(self) -> list[Task]: ...
+
+    def summarise(self, groups: Sequence[Group], seconds: float) -> Metrics:
+        """Metrics of the groups that ended in a step of this length."""
+
+    def summarise_eval(self, groups: Sequence[Group]) -> Metrics: ...
+
+    def explain_no_gradient(self, groups: Sequence[Group]) -> Failure: ...
+
+    def explain_failures(self, groups: Sequence[Group]) -> Failure:
+        """Why so many of these groups failed."""

@@ -1,0 +1,90 @@
+"""Progress on stderr: a line a step, and under them a live status line on a terminal."""
+
+import statistics
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+_PACE_WINDOW = 20  # steps
+
+
+class Progress:
+    def __init__(self, steps: int) -> None:
+        self.status: Callable[[], str] = lambda: "starting"
+        self._steps = steps
+        self._done = 0
+        self._recent: deque[float] = deque(maxlen=_PACE_WINDOW)
+        self._last_step_at = time.monotonic()
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._spinner = Spinner("dots")
+        self._live: Live | None = None
+        if sys.stderr.isatty():
+            self._live = Live(
+                console=self._console,
+                get_renderable=self._render,
+                refresh_per_second=4,
+                transient=True,
+                redirect_stdout=False,
+            )
+            self._live.start()
+
+    def say(self, message: str, style: str | None = None) -> None:
+        self._console.print(message, style=style, soft_wrap=True)
+
+    def warn(self, message: str) -> None:
+        self.say(f"note: {message}", "yellow")
+
+    def step(self, metrics: Mapping[str, float]) -> None:
+        step = self._done = int(metrics["step"])
+        self._last_step_at = time.monotonic()
+        label = f"step {step:>{len(str(self._steps))}}/{self._steps}"
+        if step:
+            self._recent.append(metrics["timing/step"])
+            depth = metrics["async/gen_buffer_qsize_at_wait_start"]
+            parts = [
+                f"reward {metrics['reward/mean']:.3f}",
+                f"{metrics['timing/step']:5.1f} s",
+                *(
+                    f"{value:4.0f} {name.removeprefix('speed/').replace('_per_', '/')}"
+                    for name, value in metrics.items()
+                    if name.startswith("speed/")
+                ),
+                f"buffer {depth:.0f}/{metrics['async/gen_buffer_maxsize']:.0f}",
+                f"{_clock(self._seconds_left())} left",
+            ]
+            self.say("  ".join([label, *parts]))
+        if "eval/reward_mean" in metrics:
+            self.say(f"{label}  held-out reward {metrics['eval/reward_mean']:.3f}", "bold")
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+
+    def _seconds_left(self) -> float:
+        pace = statistics.fmean(list(self._recent))
+        left = pace * (self._steps - self._done)
+        return max(left - min(time.monotonic() - self._last_step_at, pace), 0)
+
+    def _render(self) -> RenderableType:
+        left = f"{_clock(self._seconds_left())} left" if self._recent else ""
+        row = Table.grid(padding=(0, 1))
+        row.add_row(
+            self._spinner,
+            ProgressBar(self._steps, self._done, width=16),
+            Text(f"{self._done}/{self._steps}  {self.status()}  {left}"),
+        )
+        return row
+
+
+def _clock(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"

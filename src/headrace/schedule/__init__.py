@@ -1,0 +1,5 @@
+"""When to generate, and what to train on: a state machine with no clock, thread or I/O."""
+
+from headrace.schedule.machine import Ended, Ending, Outcome, Schedule
+
+__all__ = ["Ended", "Ending", "Outcome", "Schedule"]

@@ -1,0 +1,147 @@
+"""The life of a group: admitted, in flight, buffered, in a batch, ended.
+
+A group whose oldest token has version `v` must be in a batch taken at version
+`v + max_staleness` or sooner: that is its deadline. While a group is in flight, the version at
+which it was admitted stands in for `v`, which can only be later.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+
+
+class Outcome(Enum):
+    """What a rollout worker made of a group."""
+
+    GRADIENT = auto()
+    ZERO_VARIANCE = auto()
+    FAILED = auto()
+
+
+class Ending(StrEnum):
+    TRAINED = auto()
+    ZERO_VARIANCE = auto()
+    FILTERED = auto()
+    STALE = auto()
+    FAILED = auto()
+    UNFINISHED = auto()
+
+
+@dataclass(frozen=True)
+class Ended:
+    id: int
+    ending: Ending
+    step: int
+    staleness: int
+
+
+class Schedule:
+    def __init__(
+        self,
+        *,
+        groups_per_step: int,
+        max_staleness: int,
+        steps: int | None = None,
+        replace_zero_variance: bool = False,
+        drop_stale: bool = False,
+    ) -> None:
+        self.groups_per_step = groups_per_step
+        self.max_staleness = max_staleness
+        self.steps = steps
+        self.version = 0
+        self.admitted = 0
+        self._replace_zero_variance = replace_zero_variance
+        self._drop_stale = drop_stale
+        # Each maps a group's id to its oldest version.
+        self.in_flight: dict[int, int] = {}
+        self.buffer: dict[int, int] = {}
+        self.batch: dict[int, int] = {}
+        self._zero_variance: set[int] = set()
+
+    @property
+    def capacity(self) -> int:
+        return self.groups_per_step * (self.max_staleness + 1)
+
+    def admit(self) -> range:
+        """Ids of the groups to start now: as many as can still be trained in time."""
+        room = self.capacity
+        if self.steps is not None:
+            room = min(room, self.groups_per_step * (self.steps - self.version))
+        room -= len(self.in_flight) + len(self.buffer) + len(self.batch)
+        ids = range(self.admitted, self.admitted + max(room, 0))
+        self.admitted = ids.stop
+        self.in_flight.update(dict.fromkeys(ids, self.version))
+        return ids
+
+    def accept(self, group: int, outcome: Outcome, oldest_version: int) -> Ended | None:
+        """Buffer a finished group, or end it if it has no place in a batch."""
+        if oldest_version < self.in_flight[group]:
+            raise ValueError(
+                f"group {group} was sampled at version {oldest_version}, but admitted at "
+                f"{self.in_flight[group]}: its worker missed a weight update"
+            )
+        del self.in_flight[group]
+        if outcome is Outcome.FAILED:
+            return self._end(group, Ending.FAILED, oldest_version)
+        if outcome is Outcome.ZERO_VARIANCE:
+            if self._replace_zero_variance:
+                return self._end(group, Ending.FILTERED, oldest_version)
+            self._zero_variance.add(group)
+        self.buffer[group] = oldest_version
+        return None
+
+    def take(self) -> list[int] | None:
+        """The next batch, oldest groups first, or None if the learner has to wait."""
+        if self.batch:
+            raise RuntimeError("the previous batch has not been trained")
+        if len(self.buffer) < self.groups_per_step:
+            return None
+        by_age = sorted(self.buffer, key=lambda group: (self.buffer[group], group))
+        chosen, left = by_age[: self.groups_per_step], by_age[self.groups_per_step :]
+        rest = [*self.in_flight.values(), *(self.buffer[group] for group in left)]
+        if not self._drop_stale and not self._fit_later_batches(rest):
+            return None
+        self.batch = {group: self.buffer.pop(group) for group in sorted(chosen)}
+        return list(self.batch)
+
+    def advance(self) -> list[Ended]:
+        """Record that the batch was trained. Ends its groups, and any that are now too old."""
+        if not self.batch:
+            raise RuntimeError("no batch was taken")
+        ended = [
+            self._end(
+                group,
+                Ending.ZERO_VARIANCE if group in self._zero_variance else Ending.TRAINED,
+                oldest,
+            )
+            for group, oldest in self.batch.items()
+        ]
+        self.batch = {}
+        self.version += 1
+        for held in (self.buffer, self.in_flight):
+            expired = [g for g, oldest in held.items() if self._deadline(oldest) < self.version]
+            ended += [self._end(group, Ending.STALE, held.pop(group)) for group in expired]
+        return ended
+
+    def close(self) -> list[Ended]:
+        """End every group that has not ended."""
+        held = self.batch | self.buffer | self.in_flight
+        self.batch, self.buffer, self.in_flight = {}, {}, {}
+        self.steps = self.version
+        return [self._end(group, Ending.UNFINISHED, held[group]) for group in sorted(held)]
+
+    def _deadline(self, oldest_version: int) -> int:
+        return oldest_version + self.max_staleness
+
+    def _fit_later_batches(self, oldest_versions: list[int]) -> bool:
+        """Whether the batches after this one can take all these groups by their deadlines."""
+        due = 0
+        for oldest, count in sorted(Counter(oldest_versions).items()):
+            due += count
+            if due > self.groups_per_step * (self._deadline(oldest) - self.version):
+                return False
+        return True
+
+    def _end(self, group: int, ending: Ending, oldest_version: int) -> Ended:
+        self._zero_variance.discard(group)
+        return Ended(group, ending, self.version + 1, self.version - oldest_version)

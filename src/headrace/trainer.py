@@ -1,0 +1,123 @@
+"""The public `Trainer`: a run's life from its checks to its last checkpoint."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from headrace.config import Config
+from headrace.config.root import resolved, to_toml
+from headrace.diagnose.failure import Cause, Failure, RunError
+from headrace.errors import InputError
+from headrace.llm.task import check_task
+from headrace.loop import rundir
+from headrace.observe.events import Events, Phase
+from headrace.observe.progress import Progress
+
+if TYPE_CHECKING:
+    from headrace.loop.loop import Loop
+
+
+class Trainer:
+    """Checks the job, starts its workers, and trains. Use it in a `with` block.
+
+    Raises `InputError` for what must be changed before a run can start, and `RunError` for a
+    run that failed.
+    """
+
+    def __init__(self, config: Config, out: str | os.PathLike[str] | None = None) -> None:
+        self.config = config = resolved(config)
+        self.out = (Path(out).expanduser() if out else rundir.unused_name()).absolute()
+        rundir.check_unused(self.out)
+        task = check_task(config)
+        with ExitStack() as stack:
+            self._progress = stack.enter_context(closing(Progress(config.steps)))
+            # Imported only now: torch takes seconds, and most mistakes are found without it.
+            from headrace.llm.workload import LLMWorkload
+            from headrace.loop.loop import Loop
+
+            workload = LLMWorkload(config, task)
+            existed = self.out.exists()
+            rundir.create(self.out, to_toml(config))
+            self._progress.say(f"run directory: {self.out}")
+            try:
+                with ExitStack() as run:
+                    events = Events(self.out / "events.jsonl", self._progress.warn)
+                    self._events = run.enter_context(closing(events))
+                    with self._recording_failure():
+                        self._loop: Loop | None = Loop(
+                            config, workload, self.out, events, self._progress, run
+                        )
+                    stack.push(run.pop_all())
+            except InputError:
+                # Nothing ran, so the corrected command may use the same directory.
+                shutil.rmtree(self.out)
+                if existed:
+                    self.out.mkdir()
+                raise
+            self._stack = stack.pop_all()
+
+    def step(self) -> dict[str, float]:
+        """Train one step, and return its line of `metrics.jsonl`."""
+        with self._running() as loop:
+            return loop.step()
+
+    def fit(self) -> dict[str, float]:
+        """Train the remaining steps, and return the last one's metrics."""
+        metrics: dict[str, float] = {}
+        with self._running() as loop:
+            while loop.version < self.config.steps:
+                metrics = loop.step()
+        return metrics
+
+    def save(self) -> Path:
+        """Write a checkpoint of the current step, unless there is one, and return its folder."""
+        with self._running() as loop:
+            return loop.save()
+
+    def close(self) -> None:
+        self._loop = None
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _running(self) -> Iterator["Loop"]:
+        """A run that fails or is interrupted keeps what it has trained, and closes."""
+        if (loop := self._loop) is None:
+            raise RuntimeError("this Trainer is closed")
+        try:
+            with self._recording_failure():
+                yield loop
+        except BaseException:
+            with closing(self):
+                if loop.version and loop.can_save and self._events.phase != Phase.SAVE_CHECKPOINTS:
+                    with suppress(Exception):  # must not hide the error that ended the run
+                        self._progress.say(f"checkpoint: {loop.save()}")
+            raise
+
+    @contextmanager
+    def _recording_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except RunError as error:
+            raise self._record(error.failure) from error.__cause__
+        except Exception as error:
+            failure = Failure("exception", "the run failed", "driver", cause=Cause.of(error))
+            raise self._record(failure) from error
+
+    def _record(self, failure: Failure) -> RunError:
+        failure = replace(failure, phase=failure.phase or self._events.phase or "start")
+        with suppress(OSError):  # the disk may be the cause
+            (self.out / "failure.json").write_text(json.dumps(asdict(failure), indent=2) + "\n")
+        return RunError(failure)
