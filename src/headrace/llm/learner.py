@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from headrace.cluster.devices import pick_device
+from headrace.cluster.dial import ThreadDial
 from headrace.cluster.weights import Weights
 from headrace.config.learner import LearnerConfig
 from headrace.config.llm import LLMConfig
@@ -39,6 +40,7 @@ class GRPOLearner:
         self._policy = Policy(self.model, self._dtype, llm.temperature)
         reason = self._policy.shortcuts.no_packing
         self.notes = [f"this model trains a sequence at a time, as {reason}"] if reason else []
+        self._dial = ThreadDial(self.model)
         parameters = list(self.model.parameters())
         groups: list[dict[str, Any]] = [
             {"params": [p for p in parameters if p.dim() > 1]},
@@ -170,7 +172,7 @@ class GRPOLearner:
         save_file(state, folder / "optimizer.safetensors")
 
     def set_threads(self, count: int) -> None:
-        torch.set_num_threads(count)
+        self._dial.count = count
 
     def close(self) -> None:
         self._batches = []

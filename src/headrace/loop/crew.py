@@ -62,15 +62,14 @@ class Crew:
         asked = [worker.call(lambda role: role.notes) for worker in self._workers]
         return list(dict.fromkeys(note for notes in asked for note in notes.result()))
 
-    def share_cores(self, *, generating: bool, training: bool) -> None:
-        """Lend an idle side's cores to the other."""
-        for worker in self._workers:
-            share = self._threads[worker.name]
-            other_side_works = generating if worker is self.learner else training
-            count = share.shared if other_side_works else share.alone
-            if self._threads_now.get(worker.name) != count:
-                self._threads_now[worker.name] = count
-                _set_threads(worker, count)
+    def set_generating(self, generating: bool) -> None:
+        """The learner borrows the rollout workers' cores while they have nothing to do."""
+        self._give_threads(self.learner, alone=not generating)
+
+    def set_training(self, training: bool) -> None:
+        """The rollout workers borrow the learner's cores while it waits."""
+        for worker in self.rollouts:
+            self._give_threads(worker, alone=not training)
 
     def sync_weights(self) -> None:
         """Return once every rollout worker samples from the learner's version."""
@@ -82,6 +81,13 @@ class Crew:
         loading = [each.call(lambda role: role.load_weights(weights)) for each in self.rollouts]
         for loaded in loading:
             loaded.result()
+
+    def _give_threads(self, worker: Worker[Part], *, alone: bool) -> None:
+        share = self._threads[worker.name]
+        count = share.alone if alone else share.shared
+        if self._threads_now.get(worker.name) != count:
+            self._threads_now[worker.name] = count
+            worker.call(lambda role: role.set_threads(count))
 
     def _local(self, name: str, make: Callable[[], R]) -> Worker[R]:
         worker = LocalWorker(name, make)
@@ -110,7 +116,3 @@ class Crew:
             rollout, learner = divide(cores, len(here) - learners, learners)
             threads |= {name: learner if name == self.learner.name else rollout for name in here}
         return threads
-
-
-def _set_threads(worker: Worker[Part], count: int) -> None:
-    worker.call(lambda role: role.set_threads(count))

@@ -35,12 +35,14 @@ class Feed:
         events: Events,
         *,
         background: bool,
+        on_generating: Callable[[bool], None],
     ) -> None:
         self._schedule = schedule
         self._workload = workload
         self._dispatcher = dispatcher
         self._ledger = ledger
         self._events = events
+        self._on_generating = on_generating
         self._guards = Guards(workload)
         self._changed = threading.Condition()
         self._admitting = False
@@ -168,3 +170,4 @@ class Feed:
             tasks = {group: self._workload.task(group) for group in self._schedule.admit()}
             self._ledger.tasks |= tasks
             self._dispatcher.submit(tasks)
+        self._on_generating(self.generating)

@@ -46,7 +46,7 @@ class Loop:
         self._crew = Crew(config, workload, out / "logs", stack)
         for note in [*workload.notes, *self._crew.notes()]:
             events.incident("start", note, repeat=True)
-        self._crew.share_cores(generating=False, training=False)
+        self._crew.set_training(False)
         self._crew.sync_weights()
         self._feed = Feed(
             self._schedule,
@@ -55,6 +55,7 @@ class Loop:
             Ledger(groups, workload.blank_record),
             events,
             background=self._crew.remote_rollouts,
+            on_generating=self._crew.set_generating,
         )
         stack.callback(self._feed.close)
         self._step_began: float | None = None
@@ -84,7 +85,7 @@ class Loop:
         depth = len(self._schedule.buffer)
         with timed(Phase.WAIT_FOR_GENERATION_BUFFER, step):
             batch = feed.next_batch()
-        crew.share_cores(generating=feed.generating, training=True)
+        crew.set_training(True)
         with timed(Phase.CONVERT_TO_TRAINING_INPUT, step):
             feed.outlast(crew.learner.call(lambda learner: learner.prepare(batch)))
         with timed(Phase.RUN_TRAINING, step):
@@ -106,7 +107,7 @@ class Loop:
         }
         try:
             with timed(Phase.SYNC_WEIGHTS, step):
-                crew.share_cores(generating=feed.generating, training=False)
+                crew.set_training(False)
                 crew.sync_weights()
             if config.eval.every and self._is_due(config.eval.every):
                 metrics |= self._evaluate(step)

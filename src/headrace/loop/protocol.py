@@ -50,7 +50,8 @@ class Part(Protocol):
     notes: list[str]
     """What the user should know about how it started."""
 
-    def set_threads(self, count: int) -> None: ...
+    def set_threads(self, count: int) -> None:
+        """A local learner is also told from another thread, while it trains."""
 
     def close(self) -> None: ...
 

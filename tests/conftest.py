@@ -1,0 +1,32 @@
+import functools
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import pytest
+from hypothesis import settings
+
+import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    @functools.cache
+    def folder(architecture="llama"):
+        return tiny.save_model(architecture, tmp_path_factory.mktemp(architecture))
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    rows = [{"prompt": f"{n}+{n}=?", "answer": str(2 * n), "n": n} for n in range(10)]
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "train.jsonl", rows)
+
+
+@pytest.fixture
+def config(model_folder, data):
+    return functools.partial(tiny.make_config, model_folder(), data)

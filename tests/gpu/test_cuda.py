@@ -1,0 +1,67 @@
+"""The CUDA checks. Every role is local, so they need no Ray."""
+
+import pytest
+import torch
+
+import tiny
+from headrace import Trainer
+from headrace.llm.learner import GRPOLearner
+from headrace.llm.types import Request
+
+pytestmark = pytest.mark.gpu
+
+PROMPTS = [[1, 5, 6], [1, *range(3, 40)] * 12]
+GPU = {"gpus_per_worker": 1}
+
+
+@pytest.fixture(autouse=True)
+def cuda():
+    assert torch.cuda.is_available(), "these tests need a CUDA device"
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_greedy_output_equals_transformers(model_folder, architecture):
+    engine = tiny.make_engine(model_folder(architecture), device="cuda")
+    model = tiny.load_model(model_folder(architecture), "cuda")
+    assert bool(engine.notes) == (architecture in tiny.PLAIN), engine.notes
+    results = tiny.generate(engine, [Request(prompt, 1, 16, 0, (0,)) for prompt in PROMPTS])
+    for prompt, (completion,) in zip(PROMPTS, results, strict=True):
+        assert completion.tokens == tiny.greedy(model, prompt, 16)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "mistral-sliding"])
+def test_the_gradient_equals_the_cpus(model_folder, data, architecture):
+    folder = model_folder(architecture)
+    requests = [Request(prompt, 40, 40, 1.0, (0,)) for prompt in PROMPTS]
+    results = tiny.generate(tiny.make_engine(folder), requests)
+    groups = [tiny.as_group(*pair, [1.0, -1.0] * 20) for pair in zip(PROMPTS, results, strict=True)]
+    gradients = []
+    for learner in ({}, GPU):
+        config = tiny.make_config(folder, data, llm={"dtype": "float32"}, learner=learner)
+        subject = GRPOLearner(config.llm, config.learner)
+        subject.prepare(groups)
+        subject.accumulate_gradient()
+        gradients.append(torch.cat([p.grad.flatten().cpu() for p in subject.model.parameters()]))
+    assert (gradients[1] - gradients[0]).norm() < 1e-3 * gradients[0].norm()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rollout", "gap"), [("float32", GPU, 1e-3), ("auto", GPU, 0.1), ("auto", {}, 0.1)]
+)
+def test_it_learns_and_sampler_and_learner_agree(config, tmp_path, dtype, rollout, gap):
+    settings = config(
+        steps=20,
+        llm={"dtype": dtype, "temperature": 0.7},
+        rollout={"max_staleness": 0, **rollout},
+        learner={"lr": 1e-2, **GPU},
+    )
+    torch.cuda.reset_peak_memory_stats()
+    with Trainer(settings, tmp_path) as trainer:
+        trainer.fit()
+    metrics = tiny.read_rows(tmp_path / "metrics.jsonl")
+    assert torch.cuda.max_memory_allocated() > torch.cuda.memory_allocated()
+    assert max(line["policy/logprob_gap"] for line in metrics) < gap
+    assert metrics[-1]["reward/mean"] > metrics[0]["reward/mean"] + 0.3
+    assert (
+        tiny.load_model(tmp_path / "checkpoints/step-20/model", dtype="auto").dtype == torch.float32
+    )

@@ -1,0 +1,113 @@
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from headrace import Config, InputError
+from headrace.config.root import resolved, to_toml
+from headrace.recipes import recipes
+
+MINIMAL = '[llm]\nmodel = "org/name"\ndata = "train.jsonl"\nreward = "rewards.py:score"\n'
+
+
+@pytest.fixture
+def load(tmp_path):
+    def read(extra="", *overrides, encoding="utf-8"):
+        (tmp_path / "run.toml").write_text(MINIMAL + extra, encoding=encoding)
+        return Config.load(tmp_path / "run.toml", overrides)
+
+    return read
+
+
+@pytest.mark.parametrize("name", recipes())
+def test_every_recipe_loads_and_survives_a_round_trip(name, tmp_path):
+    config = Config.load(name, ["llm.data=rows.jsonl"])
+    (tmp_path / "config.toml").write_text(to_toml(config))
+    assert Config.load(tmp_path / "config.toml") == config
+
+
+def test_paths_follow_the_file_and_overrides_follow_the_working_directory(load, tmp_path):
+    config = load("", "eval.data=test.jsonl")
+    assert config.llm.data == str(tmp_path / "train.jsonl")
+    assert config.llm.reward == f"{tmp_path}/rewards.py:score"
+    assert config.llm.model == "org/name"
+    assert config.eval.data == str(Path.cwd() / "test.jsonl")
+    (tmp_path / "org/name").mkdir(parents=True)
+    assert load().llm.model == str(tmp_path / "org/name")
+
+
+def test_an_override_is_toml_or_a_bare_string(load):
+    llm = load(
+        "chat_template_args = {a = 1}",
+        "llm.temperature=0.5",
+        "llm.system_prompt=Be brief: x=1",
+        "llm.revision=1234567",
+        "llm.stop=</answer>",
+        "llm.chat_template_args.enable_thinking=false",
+    ).llm
+    assert (llm.temperature, llm.system_prompt, llm.revision) == (0.5, "Be brief: x=1", "1234567")
+    assert llm.stop == ["</answer>"]
+    assert llm.chat_template_args == {"a": 1, "enable_thinking": False}
+    assert load("", 'llm.stop=["\\n", "END"]').llm.stop == ["\n", "END"]
+    assert load("", "llm.system_prompt=[1]").llm.system_prompt == "[1]"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(load, encoding):
+    assert load('system_prompt = "é"\r\n', encoding=encoding).llm.system_prompt == "é"
+
+
+@pytest.mark.parametrize(
+    ("extra", "override", "message"),
+    [
+        (
+            "grup_size = 4",
+            "",
+            r"run.toml, line 5: unknown setting llm.grup_size; .* llm.group_size\?",
+        ),
+        ("[rolout]\nworkers = 1", "", r"line 5: unknown setting rolout; did you mean rollout\?"),
+        ("lr = 1e-5", "", r"did you mean learner.lr\?"),
+        ("steps = 3", "", r"did you mean steps\?"),
+        ("", "rollout.max_stalenes=2", r"^rollout.max_stalenes=2: .* rollout.max_staleness\?"),
+        ("", "workers=0", r"rollout.workers or learner.workers\?"),
+        ("", "llm.engine_args.max_seqs=2", r"llm.engine_args.max_num_seqs\?"),
+        (
+            "group_size = 1",
+            "",
+            "line 5: llm.group_size should be greater than or equal to 2, not 1",
+        ),
+        ("", "steps=many", "steps should be a valid integer.*not 'many'"),
+        ("", "steps=true", "steps: cannot be true"),
+        ("", "learner.lr=nan", "learner.lr should be a finite number"),
+        ("", "rollout=2", "rollout is a section"),
+        ("", "steps", "write it as section.key=value"),
+        ("", "eval.every=5", "eval.every needs eval.data"),
+        ("temperature = ", "", "not valid TOML.*line 5|not valid TOML.*end of document"),
+    ],
+)
+def test_a_mistake_gets_one_line(load, extra, override, message):
+    with pytest.raises(InputError, match=message) as raised:
+        load(extra, *filter(None, [override]))
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("arithmatic", r"did you mean arithmetic\?"),
+        ("absent.toml", "no such file: absent.toml"),
+        ("gsm8k", "llm.data is required"),
+    ],
+)
+def test_a_bad_source(source, message):
+    with pytest.raises(InputError, match=message):
+        Config.load(source)
+
+
+def test_a_function_is_recorded_by_name_and_asked_for_again(tmp_path):
+    config = resolved(Config(llm={"model": "org/name", "data": Path("a.jsonl"), "reward": len}))
+    assert config.llm.reward is len
+    assert tomllib.loads(to_toml(config))["llm"]["reward"] == "python-object:builtins.len"
+    (tmp_path / "config.toml").write_text(to_toml(config))
+    with pytest.raises(InputError, match=r"builtins\.len was a Python object"):
+        Config.load(tmp_path / "config.toml")

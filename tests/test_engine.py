@@ -1,0 +1,189 @@
+from collections import Counter
+
+import pytest
+import torch
+
+import tiny
+from headrace import InputError, RunError
+from headrace.cluster.weights import Weights
+from headrace.llm.engines.batched import BatchedDecoder
+from headrace.llm.engines.sampling import sample
+from headrace.llm.fingerprint import fingerprint
+from headrace.llm.types import Request
+
+PROMPTS = [[1, 5, 6], [1, 5, 6, 7, 8, 9, 10, 11, 12], [1], [1, *range(3, 40)] * 4]
+
+
+def request(prompt=PROMPTS[0], samples=4, tokens=12, temperature=1.0, seed=0):
+    return Request(prompt, samples, tokens, temperature, (seed,))
+
+
+def weights_of(model, version):
+    every_name = model.named_parameters(remove_duplicate=False)
+    prints = {name: fingerprint(tensor, torch.float32) for name, tensor in every_name}
+    return Weights(version, list(model.named_parameters()), torch.float32, prints)
+
+
+def perturbed(folder):
+    model = tiny.load_model(folder).requires_grad_(False)
+    for parameter in model.parameters():
+        parameter += torch.randn_like(parameter) / 20
+    return model
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_greedy_output_equals_transformers(model_folder, architecture):
+    engine = tiny.make_engine(model_folder(architecture))
+    model = tiny.load_model(model_folder(architecture))
+    assert isinstance(engine.decoder, BatchedDecoder) == (architecture in tiny.PACKED), engine.notes
+
+    results = tiny.generate(engine, [request(p, 1, 20, temperature=0) for p in PROMPTS])
+
+    for prompt, (completion,) in zip(PROMPTS, results, strict=True):
+        assert completion.tokens == tiny.greedy(model, prompt, 20)
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_logprobs_stay_right_as_requests_join_fork_and_leave(model_folder, architecture):
+    engine = tiny.make_engine(model_folder(architecture), stop=(2, 3, 4))
+    model = tiny.load_model(model_folder(architecture))
+    requests = [request(p, 5, 8 + 3 * n, 0.5 + n / 2, seed=n) for n, p in enumerate(PROMPTS)]
+    ended = []
+    for number, each in enumerate(requests):
+        engine.submit(number, each)
+        ended += engine.step() + engine.step()
+    while engine.busy:
+        ended += engine.step()
+
+    assert len({(number, index) for number, index, _ in ended}) == len(ended) == 20
+    for number, _, completion in ended:
+        asked, tokens = requests[number], completion.tokens
+        expected = tiny.naive_logprobs(model, asked.prompt, tokens, asked.temperature)
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+        assert not {2, 3, 4} & set(tokens[:-1])
+        assert completion.finish_reason == ("stop" if tokens[-1] in (2, 3, 4) else "length")
+        assert completion.finish_reason == "stop" or len(tokens) == asked.max_new_tokens
+
+
+def test_a_late_short_request_overtakes_a_long_one(model_folder):
+    engine = tiny.make_engine(model_folder(), stop=())
+    engine.submit(0, request(samples=1, tokens=30))
+    engine.step()
+    engine.submit(1, request(samples=1, tokens=2))
+    assert [number for number, _, _ in engine.step() + engine.step()] == [1]
+    assert engine.busy
+
+
+def test_a_groups_prompt_is_computed_once(model_folder):
+    engine = tiny.make_engine(model_folder())
+    computed = []
+    embedding = engine.decoder._model.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
+    tiny.generate(engine, [request(PROMPTS[3], samples=8, tokens=1)])
+    assert computed == [len(PROMPTS[3])]
+
+
+def test_the_memory_budget_holds_and_changes_no_token(model_folder):
+    requests = [request(prompt, 6, 10, seed=n) for n, prompt in enumerate(PROMPTS * 2)]
+    roomy = tiny.make_engine(model_folder())
+    expected = tiny.generate(roomy, requests)
+    budget = 400 * roomy.decoder.bytes_per_token
+    assert roomy.decoder.cache_bytes > 10 * budget
+
+    engine = tiny.make_engine(model_folder(), kv_cache_memory_bytes=budget)
+    for number, each in enumerate(requests):
+        engine.submit(number, each)
+    tokens = {}
+    while engine.busy:
+        tokens |= {(number, index): done.tokens for number, index, done in engine.step()}
+        assert engine.decoder.cache_bytes <= budget
+    assert tokens == {
+        (number, index): completion.tokens
+        for number, group in enumerate(expected)
+        for index, completion in enumerate(group)
+    }
+
+
+def test_a_request_that_can_never_fit_names_the_setting(model_folder):
+    engine = tiny.make_engine(model_folder(), kv_cache_memory_bytes=1000)
+    with pytest.raises(InputError, match=r"kv_cache_memory_bytes=\d+"):
+        engine.submit(0, request())
+
+
+def test_cancelling_leaves_the_other_requests_as_they_were(model_folder):
+    engine = tiny.make_engine(model_folder(), stop=(), max_num_seqs=8)
+    (expected,) = tiny.generate(engine, [request(seed=1)])
+    for number in range(3):
+        engine.submit(number, request(seed=number))
+    engine.step()
+    engine.cancel(0)
+    engine.cancel(2)
+    results = tiny.finish(engine)
+    assert list(results) == [1]
+    assert [each.tokens for each in results[1]] == [each.tokens for each in expected]
+
+
+def test_stop_strings_span_tokens(model_folder):
+    (free,) = tiny.generate(tiny.make_engine(model_folder(), stop=()), [request(samples=1)])
+    string = tiny.make_tokenizer().decode(free[0].tokens[4:7])
+    engine = tiny.make_engine(model_folder(), stop=(), strings=[string])
+    ((stopped,),) = tiny.generate(engine, [request(samples=1)])
+    assert (stopped.tokens, stopped.finish_reason) == (free[0].tokens[:7], "stop")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "bloom-alibi"])
+def test_weights_change_in_flight_and_tokens_carry_their_version(model_folder, architecture):
+    engine = tiny.make_engine(model_folder(architecture), stop=())
+    newer = perturbed(model_folder(architecture))
+    engine.submit(0, request(tokens=6))
+    engine.step()
+    engine.step()
+    engine.load_weights(weights_of(newer, 7))
+    engine.submit(1, request(tokens=6))
+
+    straddling, fresh = tiny.finish(engine).values()
+
+    assert all(each.versions == [0, 0, 7, 7, 7, 7] for each in straddling)
+    for completion in fresh:  # right only if the tied head changed too
+        expected = tiny.naive_logprobs(newer, PROMPTS[0], completion.tokens, 1)
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "evidence"),
+    [
+        (lambda tensors: tensors[:-1], "model.norm.weight was not sent"),
+        (lambda tensors: [*tensors, ("adapter.a", torch.ones(1))], "no place for adapter.a"),
+        (lambda tensors: [(n, t * 2 if "up_proj" in n else t) for n, t in tensors], "up_proj"),
+        (lambda tensors: None, "differs from the learner's"),
+    ],
+)
+def test_a_sync_that_misses_anything_fails(model_folder, spoil, evidence):
+    good = weights_of(perturbed(model_folder()), 1)
+    with pytest.raises(RunError, match=evidence):
+        tiny.make_engine(model_folder()).load_weights(
+            Weights(1, spoil(good.tensors), good.dtype, good.fingerprint)
+        )
+
+
+def test_the_models_own_sampling_defaults_are_ignored(model_folder, tmp_path):
+    model = tiny.load_model(model_folder())
+    model.generation_config.update(do_sample=True, top_k=1, temperature=0.1, repetition_penalty=5.0)
+    model.save_pretrained(tmp_path)
+    results = [
+        tiny.generate(tiny.make_engine(f), [request()]) for f in (model_folder(), str(tmp_path))
+    ]
+    assert results[0] == results[1]
+
+
+def test_draws_follow_the_tempered_distribution_and_skip_impossible_tokens():
+    logits = torch.tensor([[0.0, 0.1, 0.0, 0.2, 0.7, 0.0]]).log() * 2
+    draws = [n / 1000 for n in range(1000)] + [1 - 2**-53]
+    (chosen,) = sample(logits, [2.0], [draws])
+    counts = Counter(token for token, _ in chosen)
+    assert counts == pytest.approx({1: 100, 3: 200, 4: 700}, abs=2)
+
+
+def test_logits_that_are_not_finite_say_so():
+    with pytest.raises(RunError, match="not finite"):
+        sample(torch.tensor([[0.0, torch.nan]]), [1.0], [[0.5]])

@@ -1,0 +1,193 @@
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import closing
+
+import psutil
+import pytest
+
+from headrace import InputError
+from headrace.llm.rewards.builtin import BUILTINS
+from headrace.llm.rewards.loading import Sample, reward_spec
+from headrace.llm.rewards.pool import RewardPool
+
+
+def sample(text="", **row):
+    return Sample(text, row, [{"role": "assistant", "content": text}], "stop", [4, 5])
+
+
+@pytest.fixture
+def pool(tmp_path):
+    pools = []
+
+    def make(source, processes=1, timeout_s=30):
+        (tmp_path / "rewards.py").write_text(textwrap.dedent(source))
+        pools.append(RewardPool(f"{tmp_path}/rewards.py:score", processes, timeout_s))
+        return pools[-1]
+
+    yield make
+    for each in pools:
+        each.close()
+
+
+def gone(pid):
+    deadline = time.monotonic() + 20
+    while time.monotonic() < deadline:
+        try:
+            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                return True
+        except psutil.NoSuchProcess:
+            return True
+        time.sleep(0.05)
+    return False
+
+
+@pytest.mark.parametrize(
+    ("name", "completion", "answer", "expected"),
+    [
+        ("last_number", "37 + 58 = 95.", "95", 1),
+        ("last_number", "95, not 96", "95", 0),
+        ("last_number", "so $1,250.00", "48/2 = <<48/2=24>>24\n#### 1,250", 1),
+        ("last_number", "it is -5", -5, 1),
+        ("last_number", "it is -5", 5, 0),
+        ("last_number", "lost -$5", "-5", 1),
+        ("last_number", "pages 10-12", "12", 1),
+        ("last_number", "1,2,3", "3", 1),
+        ("last_number", "about .5", 0.5, 1),
+        ("last_number", "0.00001", 1e-5, 1),
+        ("last_number", "12345678901234567891", "12345678901234567890", 0),
+        ("last_number", "no idea", "0", 0),
+        ("exact_match", " Paris\n", "Paris", 1),
+        ("exact_match", "paris", "Paris", 0),
+        ("exact_match", "7", "007", 0),
+        ("exact_match", "7", 7, 1),
+    ],
+)
+def test_builtins(name, completion, answer, expected):
+    assert BUILTINS[name].score("gold", completion, {"gold": answer}) == expected
+
+
+def test_a_reward_runs_on_another_processs_main_thread_and_gets_what_it_names(pool, tmp_path):
+    (tmp_path / "beside.py").write_text("TEN = 10")
+    subject = pool(f"""
+        import os, signal, beside
+        def score(completion, row, token_ids, *, finish_reason, messages):
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)  # raises off the main thread
+            print("noise on stdout")
+            assert os.getpid() != {os.getpid()}
+            assert (finish_reason, messages[-1]["content"]) == ("stop", completion)
+            return beside.TEN + row["x"] + sum(token_ids)
+    """)
+    assert subject.submit(sample("hi", x=100)).result() == 119
+
+
+def test_calls_overlap(pool, tmp_path):
+    subject = pool(
+        f"""
+        import os, time
+        def score(completion, row):
+            os.mkdir("{tmp_path}/call-" + completion)
+            while sum(name.startswith("call-") for name in os.listdir("{tmp_path}")) < 3:
+                time.sleep(0.01)
+            return 1
+        """,
+        processes=3,
+    )
+    assert [call.result() for call in [subject.submit(sample(c)) for c in "abc"]] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause", "in_traceback"),
+    [
+        ("return 1 / 0", "ZeroDivisionError: division by zero", True),
+        ("return None", "returned None", False),
+        ("return float('nan')", "returned nan", False),
+        ("return '1'", "returned '1'", False),
+        ("sys.exit(3)", "SystemExit: 3", True),
+        ("os._exit(3)", "exited with status 3", False),
+        ("ctypes.string_at(0)", "SIGSEGV", True),
+        ("re.match('(a+)+$', 'a' * 99 + 'b')", "did not return in 1 s", True),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "did not return in 1 s", False),
+    ],
+)
+def test_a_failure_is_a_cause_never_a_zero_and_the_next_call_works(pool, body, cause, in_traceback):
+    subject = pool(
+        f"""
+        import ctypes, os, re, signal, sys
+        def score(completion, row):
+            if completion == "bad":
+                {body}
+            return True
+        """,
+        timeout_s=1,
+    )
+    result = subject.submit(sample("bad")).result()
+    assert cause in str(result)
+    assert ('rewards.py", line 5' in (result.traceback or "")) == in_traceback
+    assert subject.submit(sample("good")).result() == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("import not_a_module", r"No module named 'not_a_module'.*rewards.py\", line 1"),
+        ("def score(:", r"SyntaxError.*line 1"),
+        ("def scor(completion, row): ...", "no function 'score'; did you mean scor"),
+        ("def score(completion): ...", r"should take \(completion, row\)"),
+        ("def score(completion, row, tokens): ...", "may also name messages"),
+        ("import os; os._exit(9)", "exited with status 9"),
+    ],
+)
+def test_a_reward_that_cannot_load_is_bad_input(pool, source, message):
+    with pytest.raises(InputError, match=message):
+        pool(source).check()
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+def test_a_closure_is_a_reward(processes):
+    bonus = 3
+    spec = reward_spec(lambda text, row: len(text) + bonus, "", for_other_processes=bool(processes))
+    with closing(RewardPool(spec, processes, 30)) as subject:
+        assert subject.submit(sample("ab")).result() == 5
+
+
+STUCK = """
+    import os, subprocess, time
+    def score(completion, row):
+        helper = subprocess.Popen(["sleep", "600"]).pid if row else os.getpid()
+        with open(completion + ".tmp", "w") as file:
+            file.write(f"{os.getpid()} {helper}")
+        os.rename(completion + ".tmp", completion)
+        time.sleep(600)
+"""
+
+
+def pids_in(path):
+    while not path.exists():
+        time.sleep(0.02)
+    return [int(word) for word in path.read_text().split()]
+
+
+def test_closing_ends_a_stuck_call_and_what_it_started(pool, tmp_path):
+    subject = pool(STUCK)
+    subject.submit(sample(str(tmp_path / "pids"), helper=True))
+    pids = pids_in(tmp_path / "pids")
+    subject.close()
+    assert all(map(gone, pids))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can promise this")
+def test_a_stuck_call_dies_with_a_killed_parent(tmp_path):
+    (tmp_path / "rewards.py").write_text(textwrap.dedent(STUCK))
+    script = (
+        "from headrace.llm.rewards.pool import *\n"
+        f"RewardPool('{tmp_path}/rewards.py:score', 1, 600)"
+        f".submit(Sample('{tmp_path}/pids', {{}}, [], 'stop', [])).result()"
+    )
+    with subprocess.Popen([sys.executable, "-c", script]) as parent:
+        pid, _ = pids_in(tmp_path / "pids")
+        parent.send_signal(signal.SIGKILL)
+    assert gone(pid)

@@ -1,0 +1,179 @@
+"""Tiny models and tasks, made on the spot."""
+
+import json
+import string
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, processors
+
+from headrace import Config
+from headrace.config.llm import EngineArgs
+from headrace.config.root import to_toml
+from headrace.llm.engines.native import NativeEngine
+from headrace.llm.engines.stopping import Stopping
+from headrace.llm.hub import ModelSource
+from headrace.llm.types import Scored
+from headrace.loop.protocol import Group
+from headrace.schedule import Outcome
+
+BOS, EOS = 1, 2
+VOCABULARY = ["<unk>", "<s>", "</s>", *string.digits, *string.ascii_lowercase, *" +=?:\n"]
+TEMPLATE = (
+    "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}a:{% if enable_thinking is false %}no{% endif %}{% endif %}"
+)
+
+_IDS = {
+    "vocab_size": len(VOCABULARY),
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+}
+_SIZE = _IDS | {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
+_LLAMA = _SIZE | {
+    "intermediate_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+_MIXED = {
+    "sliding_window": 5,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "head_dim": 8,
+}
+
+PACKED = {
+    "llama": lambda: tf.LlamaConfig(**_LLAMA, tie_word_embeddings=True),
+    "qwen2": lambda: tf.Qwen2Config(**_LLAMA),
+    "qwen3": lambda: tf.Qwen3Config(**_LLAMA, head_dim=16),
+    "qwen3-moe": lambda: tf.Qwen3MoeConfig(
+        **_LLAMA, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16
+    ),
+    "gpt2": lambda: tf.GPT2Config(
+        **_IDS, n_embd=32, n_layer=2, n_head=4, n_positions=512, initializer_range=0.2
+    ),
+    "mistral-sliding": lambda: tf.MistralConfig(**_LLAMA, sliding_window=5),
+    "gemma3-sliding": lambda: tf.Gemma3TextConfig(**_LLAMA, **_MIXED, final_logit_softcapping=3.0),
+    "granite": lambda: tf.GraniteConfig(**_LLAMA, logits_scaling=2.0),
+}
+PLAIN = {
+    "bloom-alibi": lambda: tf.BloomConfig(**_SIZE, n_head=4),
+    "gemma2-softcap": lambda: tf.Gemma2Config(**_LLAMA, **_MIXED),
+    "mamba": lambda: tf.MambaConfig(**_SIZE, state_size=4),
+    "bert-deep-head": lambda: tf.BertConfig(
+        **_SIZE, num_attention_heads=4, intermediate_size=64, is_decoder=True
+    ),
+}
+ARCHITECTURES = PACKED | PLAIN
+
+
+def make_tokenizer(template=TEMPLATE):
+    vocabulary = {token: index for index, token in enumerate(VOCABULARY)}
+    backend = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>"))
+    backend.decoder = decoders.Fuse()
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return tf.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        unk_token="<unk>",
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        chat_template=template,
+    )
+
+
+def save_model(architecture, folder):
+    torch.manual_seed(0)
+    tf.AutoModelForCausalLM.from_config(ARCHITECTURES[architecture]()).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def load_model(folder, device="cpu", dtype=torch.float32):
+    """As transformers serves it, with none of our shortcuts."""
+    return tf.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
+
+
+def make_engine(folder, *, stop=(EOS,), strings=(), device="cpu", dtype=torch.float32, **args):
+    stopping = Stopping(frozenset(stop), strings, make_tokenizer())
+    source = ModelSource(folder)
+    return NativeEngine(
+        lambda: source.model(dtype, torch.device(device)), stopping, EngineArgs(**args)
+    )
+
+
+def finish(engine):
+    """Run to the end; the completions of each request, in order."""
+    ended = []
+    while engine.busy:
+        ended += engine.step()
+    results = {}
+    for request, _, completion in sorted(ended, key=lambda each: each[:2]):
+        results.setdefault(request, []).append(completion)
+    return results
+
+
+def generate(engine, requests):
+    for number, request in enumerate(requests):
+        engine.submit(number, request)
+    return list(finish(engine).values())
+
+
+def greedy(model, prompt, tokens):
+    ids = torch.tensor([prompt], device=model.device)
+    mask = torch.ones_like(ids)
+    output = model.generate(ids, attention_mask=mask, max_new_tokens=tokens, do_sample=False)
+    return output[0, len(prompt) :].tolist()
+
+
+def naive_logprobs(model, prompt, tokens, temperature):
+    ids = torch.tensor([prompt + tokens], device=model.device)
+    logits = model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(tokens)), tokens]
+
+
+def as_group(prompt, completions, advantages):
+    return Group(0, Outcome.GRADIENT, 0, [], Scored(prompt, completions, advantages))
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def reward(name):
+    return f"{Path(__file__).with_name('tiny_rewards.py')}:{name}"
+
+
+def make_config(model, data, **changes):
+    """Everything local, unless changed; a section's changes are merged into it."""
+    settings = {
+        "steps": 4,
+        "llm": {"model": model, "data": data, "reward": reward("digits"), "max_new_tokens": 8},
+        "rollout": {"workers": 0, "reward_processes": 1},
+        "learner": {"lr": 3e-3},
+    }
+    for name, value in changes.items():
+        settings[name] = settings.get(name, {}) | value if isinstance(value, dict) else value
+    return Config(**settings)
+
+
+def command(folder, config, *overrides):
+    """The installed command, set to train `config` into `folder/run`."""
+    (folder / "run.toml").write_text(to_toml(config))
+    program = Path(sys.executable).with_name("headrace")
+    return [program, "train", folder / "run.toml", *overrides, "--out", folder / "run"]
+
+
+def run_command(folder, config, *overrides, **options):
+    return subprocess.run(
+        command(folder, config, *overrides), capture_output=True, text=True, check=False, **options
+    )
