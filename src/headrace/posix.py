@@ -32,6 +32,13 @@ def allowed_cpus() -> int:
     return os.cpu_count() or 1
 
 
+def prefer_huge_pages() -> None:
+    """Works only before torch allocates. Page faults otherwise take a third of a small CPU step."""
+    with contextlib.suppress(OSError):
+        if "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def flush_to_disk(path: Path) -> None:
     """Make a file's content, or a folder's entries, survive a power cut."""
     if sys.platform != "win32":

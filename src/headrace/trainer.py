@@ -17,6 +17,7 @@ from headrace.llm.task import check_task
 from headrace.loop import rundir
 from headrace.observe.events import Events, Phase
 from headrace.observe.progress import Progress
+from headrace.posix import prefer_huge_pages
 
 if TYPE_CHECKING:
     from headrace.loop.loop import Loop
@@ -34,6 +35,7 @@ class Trainer:
         self.out = (Path(out).expanduser() if out else rundir.unused_name()).absolute()
         rundir.check_unused(self.out)
         task = check_task(config)
+        prefer_huge_pages()
         with ExitStack() as stack:
             self._progress = stack.enter_context(closing(Progress(config.steps)))
             # Imported only now: torch takes seconds, and most mistakes are found without it.

@@ -18,6 +18,7 @@ import cloudpickle
 
 from headrace.cluster.cpus import compute_cores
 from headrace.cluster.worker import Place, Producer, role_error
+from headrace.posix import prefer_huge_pages
 
 _DRAIN_WAIT_S = 5.0
 
@@ -34,6 +35,7 @@ class Shell:
                 os.dup2(file.fileno(), 1)
                 os.dup2(file.fileno(), 2)
         faulthandler.enable(2)
+        prefer_huge_pages()
         self._role: Any = None
         self._error: Exception | None = None
         self._calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()

@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel
 
@@ -41,9 +41,10 @@ class Sources:
         if not equals or not all(name.split(".")):
             raise InputError(f"cannot read the override {text!r}; write it as section.key=value")
         value = _parse(raw)
-        field = settings_of(model).get(name)
-        if field and str in (field.annotation, *_kinds(field.annotation)):
-            value = value if isinstance(value, str | list) else raw  # `revision=1234` is text
+        if (field := settings_of(model).get(name)) and not isinstance(value, str):
+            takes_list = get_origin(field.annotation) is list
+            if _takes_text(field.annotation) and not (takes_list and isinstance(value, list)):
+                value = raw  # `revision=1234` is text
         for key in reversed(name.split(".")):
             value = {key: value}
         anchor_paths(value, Path.cwd())
@@ -73,10 +74,9 @@ def _parse(raw: str) -> Any:
         return raw
 
 
-def _kinds(annotation: Any) -> list[Any]:
-    """The types that a union or an annotated type is made of; a table's are not its own."""
-    parts = () if getattr(annotation, "__origin__", None) is dict else get_args(annotation)
-    return [kind for part in parts for kind in (part, *_kinds(part))]
+def _takes_text(annotation: Any) -> bool:
+    parts = () if get_origin(annotation) is dict else get_args(annotation)
+    return annotation is str or any(map(_takes_text, parts))
 
 
 def _merge(into: dict[str, Any], new: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """A run's workers: starting them, dividing the cores, and keeping their weights current."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -54,6 +55,7 @@ class Crew:
         self._workers: list[Worker[Part]] = [*self.rollouts, self.learner]
         self._threads = self._divide_cores()
         self._threads_now: dict[str, int] = {}
+        self._loading: list[Future[None]] = []
         dtypes = [each.call(lambda role: role.dtype) for each in self.rollouts]
         self._sent_dtype = min((each.result() for each in dtypes), key=lambda dtype: dtype.itemsize)
 
@@ -72,14 +74,18 @@ class Crew:
             self._give_threads(worker, alone=not training)
 
     def sync_weights(self) -> None:
-        """Return once every rollout worker samples from the learner's version."""
+        """Send the learner's version. Each worker takes it before any task that is sent later."""
+        self.await_weights()
         dtype = self._sent_dtype
         if self.remote_learner or self.remote_rollouts:
             weights = self.learner.call(lambda learner: publish(learner.weights(dtype))).result()
         else:
             weights = self.learner.call(lambda learner: learner.weights(dtype)).result()
-        loading = [each.call(lambda role: role.load_weights(weights)) for each in self.rollouts]
-        for loaded in loading:
+        self._loading = [w.call(lambda role: role.load_weights(weights)) for w in self.rollouts]
+
+    def await_weights(self) -> None:
+        """Return once every rollout worker has verified the version last sent."""
+        for loaded in self._loading:
             loaded.result()
 
     def _give_threads(self, worker: Worker[Part], *, alone: bool) -> None:

@@ -1,7 +1,7 @@
 """One training step, from waiting for a batch to the line in `metrics.jsonl`."""
 
 import time
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 
 from headrace.config import Config
@@ -10,8 +10,9 @@ from headrace.loop.checkpoints import Checkpoints
 from headrace.loop.crew import Crew
 from headrace.loop.dispatch import Dispatcher
 from headrace.loop.feed import Feed
+from headrace.loop.interrupts import interrupts_deferred
 from headrace.loop.ledger import Ledger, reward_metrics
-from headrace.loop.protocol import Metrics, Workload
+from headrace.loop.protocol import Group, Metrics, Workload
 from headrace.observe.events import Events, Phase
 from headrace.observe.jsonl import JsonlWriter
 from headrace.observe.progress import Progress
@@ -48,6 +49,7 @@ class Loop:
             events.incident("start", note, repeat=True)
         self._crew.set_training(False)
         self._crew.sync_weights()
+        self._crew.await_weights()
         self._feed = Feed(
             self._schedule,
             workload,
@@ -58,7 +60,7 @@ class Loop:
             on_generating=self._crew.set_generating,
         )
         stack.callback(self._feed.close)
-        self._step_began: float | None = None
+        self._step_began = 0.0
         self._updating = False
         progress.status = self._status
 
@@ -76,38 +78,27 @@ class Loop:
         step = self.version + 1
         if step > config.steps:
             self._schedule.steps = None
-        if self._step_began is None:
+        if step == 1:
             if config.eval.every:
                 self._report({"step": 0, **self._evaluate(0), **self._eval_timing()})
             self._step_began = time.perf_counter()
         feed.admit()
 
-        depth = len(self._schedule.buffer)
-        with timed(Phase.WAIT_FOR_GENERATION_BUFFER, step):
-            batch = feed.next_batch()
-        crew.set_training(True)
-        with timed(Phase.CONVERT_TO_TRAINING_INPUT, step):
-            feed.outlast(crew.learner.call(lambda learner: learner.prepare(batch)))
-        with timed(Phase.RUN_TRAINING, step):
-            lr = config.learner.lr_at(step, config.steps)
-            self._updating = True
-            update = feed.outlast(crew.learner.call(lambda learner: learner.train(lr)))
-            account = feed.finish_step()
-            self._updating = False
-        for name, message in update.incidents.items():
-            self._events.incident(name, f"step {step}: {message}", crew.learner.name)
-
         metrics: Metrics = {
             "step": step,
-            **account.metrics(),
-            **update.metrics,
-            "policy/lr": lr,
-            "async/gen_buffer_qsize_at_wait_start": depth,
+            "async/gen_buffer_qsize_at_wait_start": len(self._schedule.buffer),
             "async/gen_buffer_maxsize": self._schedule.capacity,
         }
+        with timed(Phase.WAIT_FOR_GENERATION_BUFFER, step):
+            batch = feed.next_batch()
+        account = None
         try:
+            with self._uninterrupted("update"):
+                self._updating = True
+                metrics |= self._train(batch, step)
+                account = feed.finish_step()
+                self._updating = False
             with timed(Phase.SYNC_WEIGHTS, step):
-                crew.set_training(False)
                 crew.sync_weights()
             if config.eval.every and self._is_due(config.eval.every):
                 metrics |= self._evaluate(step)
@@ -115,12 +106,12 @@ class Loop:
             if self._is_due(config.checkpoint.every):
                 self.save()
         finally:
-            # The step was trained, so it is recorded even if what follows it fails.
-            now = time.perf_counter()
-            seconds, self._step_began = now - self._step_began, now
-            metrics |= self._workload.summarise(account.groups, seconds)
-            metrics |= {"timing/step": seconds, **self._events.take_timings()}
-            self._report(metrics)
+            if account:  # a step that was trained is recorded, even if what follows it fails
+                now = time.perf_counter()
+                seconds, self._step_began = now - self._step_began, now
+                metrics |= account.metrics() | self._workload.summarise(account.groups, seconds)
+                metrics |= {"timing/step": seconds, **self._events.take_timings()}
+                self._report(metrics)
         return metrics
 
     def save(self) -> Path:
@@ -130,9 +121,25 @@ class Loop:
             self._feed.outlast(learner.call(lambda role: role.save(folder)))
 
         if not self._checkpoints.has(step):
-            with self._events.timed(Phase.SAVE_CHECKPOINTS, step):
+            with self._uninterrupted("save"), self._events.timed(Phase.SAVE_CHECKPOINTS, step):
                 self._checkpoints.save(step, {"tasks": self._feed.position()}, write)
         return self._checkpoints.path(step)
+
+    def _train(self, batch: list[Group], step: int) -> Metrics:
+        learner, lr = self._crew.learner, self._config.learner.lr_at(step, self._config.steps)
+        self._crew.set_training(True)
+        with self._events.timed(Phase.CONVERT_TO_TRAINING_INPUT, step):
+            self._feed.outlast(learner.call(lambda role: role.prepare(batch)))
+        with self._events.timed(Phase.RUN_TRAINING, step):
+            update = self._feed.outlast(learner.call(lambda role: role.train(lr)))
+        self._crew.set_training(False)
+        for name, message in update.incidents.items():
+            self._events.incident(name, f"step {step}: {message}", learner.name)
+        return {**update.metrics, "policy/lr": lr}
+
+    def _uninterrupted(self, work: str) -> AbstractContextManager[None]:
+        message = f"stopping after this {work}; interrupt again to abandon it"
+        return interrupts_deferred(lambda: self._progress.warn(message))
 
     def _is_due(self, every: int) -> bool:
         return self.version == self._config.steps or (every > 0 and self.version % every == 0)

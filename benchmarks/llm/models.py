@@ -1,0 +1,83 @@
+"""The parts that load a model. Each runs in a process of its own, so the next starts clean."""
+
+import random
+import time
+
+import torch
+import transformers
+
+from headrace.config.llm import EngineArgs
+from headrace.llm.engines.native import NativeEngine
+from headrace.llm.engines.stopping import Stopping
+from headrace.llm.hub import ModelSource
+from headrace.llm.rewards.builtin import BUILTINS
+from headrace.llm.sums import sums
+from headrace.llm.types import Request
+
+PROMPT_TOKENS, NEW_TOKENS = 50, 64
+CPU = torch.device("cpu")
+
+
+def save_endless(name, folder):
+    """A copy whose end token is one that it never samples, so completions have a fixed length."""
+    source = ModelSource(name)
+    model, tokenizer = source.model(torch.float32, CPU), source.tokenizer()
+    tokenizer.eos_token = tokenizer.pad_token = "<jupyter_script>"
+    for config in (model.config, model.generation_config):
+        config.eos_token_id = config.pad_token_id = tokenizer.eos_token_id
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def held_out_accuracy(folder):
+    """Greedy, in plain transformers, so that neither trainer marks its own work."""
+    source, rows = ModelSource(str(folder)), sums("test")
+    model, tokenizer = source.model(torch.float32, CPU), source.tokenizer()
+    chats = [[{"role": "user", "content": row["prompt"]}] for row in rows]
+    inputs = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    output = model.generate(**inputs, max_new_tokens=32, do_sample=False, use_cache=True)
+    texts = tokenizer.batch_decode(output[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+    scores = [
+        BUILTINS["last_number"].score("answer", *pair) for pair in zip(texts, rows, strict=True)
+    ]
+    return sum(scores) / len(scores)
+
+
+def prompts(count):
+    """Unrelated, so that nothing can be shared."""
+    rng = random.Random(count)
+    return [[rng.randrange(100, 40_000) for _ in range(PROMPT_TOKENS)] for _ in range(count)]
+
+
+def native_speed(name, count):
+    """Tokens a second with the prompts' time counted, and in decode steps alone."""
+    source = ModelSource(name)
+    engine = NativeEngine(
+        lambda: source.model(torch.float32, CPU), Stopping(frozenset()), EngineArgs()
+    )
+    for number, prompt in enumerate(prompts(count)):
+        engine.submit(number, Request(prompt, 1, NEW_TOKENS, 1.0, (number,)))
+    began = time.perf_counter()
+    ended = engine.step()
+    prefilled = time.perf_counter()
+    while engine.busy:
+        ended += engine.step()
+    now = time.perf_counter()
+    tokens = sum(len(completion.tokens) for _, _, completion in ended)
+    return tokens / (now - began), (tokens - count) / (now - prefilled)
+
+
+def transformers_speed(name, count):
+    model = ModelSource(name).model(torch.float32, CPU)
+    sampling = transformers.GenerationConfig(
+        max_new_tokens=NEW_TOKENS, do_sample=True, top_k=0, eos_token_id=-1
+    )
+    batching = transformers.ContinuousBatchingConfig(
+        max_memory_percent=0.1, max_batch_tokens=512, return_logprobs=True
+    )
+    began = time.perf_counter()
+    results = model.generate_batch(prompts(count), sampling, batching, warmup=False)
+    tokens = sum(len(result.generated_tokens) for result in results.values())
+    return tokens / (time.perf_counter() - began)
