@@ -37,6 +37,9 @@ def test_greedy_output_equals_transformers(model_folder, architecture):
     model = tiny.load_model(model_folder(architecture))
     assert isinstance(engine.decoder, BatchedDecoder) == (architecture in tiny.PACKED), engine.notes
 
+    lean = architecture in ("llama", "mistral-sliding", "qwen2", "qwen3")
+    assert bool(getattr(engine.decoder, "lean", None)) == lean
+
     results = tiny.generate(engine, [request(p, 1, 20, temperature=0) for p in PROMPTS])
 
     for prompt, (completion,) in zip(PROMPTS, results, strict=True):

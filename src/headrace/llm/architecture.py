@@ -39,6 +39,11 @@ def head(model: Model, hidden: Tensor) -> Tensor:
     return logits
 
 
+def agrees(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Whether rounding in `dtype` could explain the difference."""
+    return bool((found - expected).norm() < _TOLERANCE[dtype] * expected.norm())
+
+
 @torch.no_grad()
 def enable_shortcuts(model: Model) -> Shortcuts:
     """Switch the model to packed attention if that reproduces its own logits."""
@@ -49,10 +54,10 @@ def enable_shortcuts(model: Model) -> Shortcuts:
 
     def problem_with(attempt: Callable[[], Tensor]) -> str | None:
         try:
-            error = (attempt() - expected).norm() / expected.norm()
+            same = agrees(attempt(), expected, model.dtype)
         except Exception as refusal:
             return str(refusal) if type(refusal) is NotImplementedError else repr(refusal)
-        return None if error < _TOLERANCE[model.dtype] else "packing changes its output"
+        return None if same else "packing changes its output"
 
     def unpacked() -> Tensor:
         return head(model, hidden[0] if hidden else model.base_model(input_ids=tokens)[0])

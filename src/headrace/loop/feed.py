@@ -70,8 +70,13 @@ class Feed:
             self._admitting = True
             self._top_up()
 
-    def next_batch(self) -> list[Group]:
-        return [self._ledger.groups[group] for group in self._wait(self._schedule.take)]
+    def next_batch(self, if_waiting: Callable[[], None]) -> list[Group]:
+        with self._changed:
+            batch = None if self._error else self._schedule.take()
+        if batch is None:
+            if_waiting()
+            batch = self._wait(self._schedule.take)
+        return [self._ledger.groups[group] for group in batch]
 
     def outlast(self, work: Future[T]) -> T:
         """Keep a local worker generating until `work`, which runs elsewhere, is done."""

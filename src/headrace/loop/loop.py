@@ -90,7 +90,7 @@ class Loop:
             "async/gen_buffer_maxsize": self._schedule.capacity,
         }
         with timed(Phase.WAIT_FOR_GENERATION_BUFFER, step):
-            batch = feed.next_batch()
+            batch = feed.next_batch(if_waiting=lambda: crew.set_training(False))
         account = None
         try:
             with self._uninterrupted("update"):
@@ -132,7 +132,6 @@ class Loop:
             self._feed.outlast(learner.call(lambda role: role.prepare(batch)))
         with self._events.timed(Phase.RUN_TRAINING, step):
             update = self._feed.outlast(learner.call(lambda role: role.train(lr)))
-        self._crew.set_training(False)
         for name, message in update.incidents.items():
             self._events.incident(name, f"step {step}: {message}", learner.name)
         return {**update.metrics, "policy/lr": lr}
@@ -146,6 +145,7 @@ class Loop:
 
     def _evaluate(self, step: int) -> Metrics:
         with self._events.timed(Phase.EVAL, step):
+            self._crew.set_training(False)
             groups = self._feed.evaluate()
             if 2 * sum(group.outcome is Outcome.FAILED for group in groups) > len(groups):
                 raise RunError(self._workload.explain_failures(groups))

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.llm.architecture import head
+from headrace.llm.architecture import agrees, head
 from headrace.llm.attention import Attention, TreeAttention, additive, run_body
+from headrace.llm.engines.lean import FAMILY, LeanBody
 from headrace.llm.hub import Model
 from headrace.llm.packing import Tree, pack
 
@@ -23,6 +24,9 @@ class BatchedDecoder:
             head(model, shapes.run(model))
         self._cache = shapes.empty_cache
         self.bytes_per_token = shapes.bytes_per_token
+        self.lean: LeanBody | None = None
+        if type(model.base_model).__name__ in FAMILY:
+            self._adopt_lean_body(shapes.windows)
 
     @property
     def cache_bytes(self) -> int:
@@ -45,6 +49,8 @@ class BatchedDecoder:
         ids, positions = torch.tensor([tokens, self._lengths], device=self._model.device)
         self._lengths = [length + 1 for length in self._lengths]
         attention = _Decode(self._cache, positions, max(self._lengths))
+        if self.lean:
+            return head(self._model, self.lean(ids, positions, attention))
         return head(self._model, run_body(self._model, ids[:, None], positions[:, None], attention))
 
     def add(self, prompts: list[list[int]]) -> Tensor:
@@ -62,6 +68,21 @@ class BatchedDecoder:
                     used = tensor[:, :, :filled]
                     used.index_copy_(0, rows, used.index_select(0, sources))
         self._lengths = [self._lengths[parent] for parent in parents]
+
+    @torch.inference_mode()
+    def _adopt_lean_body(self, windows: list[int | None]) -> None:
+        """Only if it matches the model's own code, which a transformers release may change."""
+        self.reserve(2, 4)
+        self.add([[3, 4, 5], [8, 9]])
+        lengths, expected = self._lengths, self.extend([6, 7])
+        try:
+            self._lengths, self.lean = lengths, LeanBody(self._model, windows)
+            if not agrees(self.extend([6, 7]), expected, self._model.dtype):
+                self.lean = None
+        except (AttributeError, RuntimeError, TypeError, ValueError):
+            self.lean = None
+        self.select([])
+        self.reserve(0, 0)
 
 
 class _Shapes(TreeAttention):

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headrace.llm.architecture import agrees
 from headrace.llm.hub import Model
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _PROBE = [3, 4, 5, 6, 7]
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 
 @dataclass
@@ -79,4 +79,4 @@ class PlainDecoder:
             return False
         finally:
             self.select([])
-        return bool((found - expected).norm() < _TOLERANCE[self._model.dtype] * expected.norm())
+        return agrees(found, expected, self._model.dtype)

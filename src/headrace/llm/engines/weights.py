@@ -18,18 +18,19 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.in_features = linear.in_features
         self.bias = linear.bias
+        self._multiply = torch.ops.mkldnn._linear_pointwise.default
         self.load(linear.weight.detach())
 
     def load(self, weight: Tensor) -> None:
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._packed, self.bias, "none", [], "")
+        y: Tensor = self._multiply(x, self._packed, self.bias, "none", [], "")
         return y
 
     def first_column(self) -> Tensor:
         unit = torch.eye(1, self.in_features)
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(unit, self._packed, None, "none", [], "")
+        y: Tensor = self._multiply(unit, self._packed, None, "none", [], "")
         return y[0]
 
 
