@@ -16,13 +16,6 @@ class Policy:
     def __init__(self, model: Model, dtype: torch.dtype, temperature: float) -> None:
         self.model = model
         self.shortcuts = enable_shortcuts(model)
-        embedding = model.get_input_embeddings()
-        if (
-            self.shortcuts.separate_head
-            and embedding.weight is model.get_output_embeddings().weight
-        ):
-            # Its few rows are then added to the head's gradient, not to a second table of zeros.
-            embedding.sparse = model.device.type == "cpu"
         self._dtype = dtype
         self._temperature = temperature
 

@@ -70,8 +70,12 @@ class Crew:
 
     def set_training(self, training: bool) -> None:
         """The rollout workers borrow the learner's cores while it waits."""
-        for worker in self.rollouts:
-            self._give_threads(worker, alone=not training)
+        changes = [self._give_threads(worker, alone=not training) for worker in self.rollouts]
+        if training:
+            # Ray runs workers at low priority, so one that still used the learner's core would
+            # starve there, and hold up its other threads for seconds.
+            for change in filter(None, changes):
+                change.result()
 
     def sync_weights(self) -> None:
         """Send the learner's version. Each worker takes it before any task that is sent later."""
@@ -88,12 +92,13 @@ class Crew:
         for loaded in self._loading:
             loaded.result()
 
-    def _give_threads(self, worker: Worker[Part], *, alone: bool) -> None:
+    def _give_threads(self, worker: Worker[Part], *, alone: bool) -> Future[None] | None:
         share = self._threads[worker.name]
         count = share.alone if alone else share.shared
-        if self._threads_now.get(worker.name) != count:
-            self._threads_now[worker.name] = count
-            worker.call(lambda role: role.set_threads(count))
+        if self._threads_now.get(worker.name) == count:
+            return None
+        self._threads_now[worker.name] = count
+        return worker.call(lambda role: role.set_threads(count))
 
     def _local(self, name: str, make: Callable[[], R]) -> Worker[R]:
         worker = LocalWorker(name, make)

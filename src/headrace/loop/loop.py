@@ -91,6 +91,7 @@ class Loop:
         }
         with timed(Phase.WAIT_FOR_GENERATION_BUFFER, step):
             batch = feed.next_batch(if_waiting=lambda: crew.set_training(False))
+            crew.set_training(True)
         account = None
         try:
             with self._uninterrupted("update"):
@@ -127,7 +128,6 @@ class Loop:
 
     def _train(self, batch: list[Group], step: int) -> Metrics:
         learner, lr = self._crew.learner, self._config.learner.lr_at(step, self._config.steps)
-        self._crew.set_training(True)
         with self._events.timed(Phase.CONVERT_TO_TRAINING_INPUT, step):
             self._feed.outlast(learner.call(lambda role: role.prepare(batch)))
         with self._events.timed(Phase.RUN_TRAINING, step):
