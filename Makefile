@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-gpu bench-llm docs
+.PHONY: install demo lint test test-old-ray test-gpu bench-llm scorecard docs
 
 install: .venv/.installed
 
@@ -22,6 +22,17 @@ lint: install
 test: lint
 	$(BIN)/pytest
 
+# As in somebody else's job: their Ray, and no torch. Ray is first shown to keep to loopback.
+test-old-ray: .venv-old-ray/.installed
+	.venv-old-ray/bin/pytest --noconftest -k dashboard tests/test_quiet.py
+	.venv-old-ray/bin/pytest --noconftest tests/test_explain.py
+
+.venv-old-ray/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-old-ray
+	.venv-old-ray/bin/python -m pip install --quiet 'ray[default]==2.51.1' psutil pytest-timeout
+	.venv-old-ray/bin/python -m pip install --quiet --no-deps --editable .
+	touch $@
+
 test-gpu: install
 	$(BIN)/pytest -m gpu tests/gpu
 
@@ -32,6 +43,10 @@ bench-llm: install .venv-trl/.installed
 	$(PYTHON) -m venv .venv-trl
 	.venv-trl/bin/python -m pip install --quiet --requirement $<
 	touch $@
+
+scorecard: install
+	$(BIN)/python benchmarks/faults/scorecard.py
+	$(BIN)/python benchmarks/faults/big_logs.py
 
 docs: install
 	$(BIN)/python docs/settings.py > docs/settings.md

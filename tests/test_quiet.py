@@ -5,13 +5,18 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 
-import tiny
-
 ISOLATE = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
 ADDRESS = re.compile(r'inet_addr\("([^"]+)"\)|inet_pton\(AF_INET6, "([^"]+)"')
+WITH_DASHBOARD = """
+import time
+from headrace.cluster.launch import ray_session
+with ray_session(include_dashboard=True):
+    time.sleep(3)
+"""
 
 
 def can_trace():
@@ -22,7 +27,13 @@ def can_trace():
 @pytest.mark.skipif(
     not os.environ.get("CI") and not can_trace(), reason="needs strace, ip and network namespaces"
 )
-def test_strace_shows_no_address_but_loopback(config, tmp_path):
+@pytest.mark.parametrize("what", ["a run", "the dashboard"])
+def test_strace_shows_no_address_but_loopback(request, tmp_path, what):
+    command = [sys.executable, "-c", WITH_DASHBOARD]
+    if what == "a run":
+        import tiny  # here, since `make test-old-ray` has no torch
+
+        command = tiny.command(tmp_path, request.getfixturevalue("config")(rollout={"workers": 1}))
     home, trace = tmp_path / "home", tmp_path / "trace"
     home.mkdir()
     done = subprocess.run(
@@ -31,7 +42,7 @@ def test_strace_shows_no_address_but_loopback(config, tmp_path):
             *["sh", "-c", 'ip link set lo up && exec "$@"', "sh"],
             *["strace", "-f", "--seccomp-bpf", "-qq", "-o", trace],
             *["-e", "trace=bind,connect,sendto,sendmsg,sendmmsg"],
-            *tiny.command(tmp_path, config(rollout={"workers": 1})),
+            *command,
         ],
         # Nothing but the launcher itself may be what keeps it quiet.
         env={"PATH": os.environ["PATH"], "HOME": str(home)},

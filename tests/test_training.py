@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 import tiny
 from headrace import Config, InputError, RunError, Trainer
 from headrace.llm.learner import GRPOLearner
-from headrace.loop import feed
 from headrace.observe.events import Phase
 
 
@@ -187,11 +186,12 @@ def test_a_reward_that_mostly_fails_ends_the_run_with_its_cause(config, data, ou
 
 
 @pytest.mark.parametrize("policy", ["wait", "drop"])
-def test_a_slow_group_is_waited_for_or_dropped(config, out, policy, monkeypatch):
-    monkeypatch.setattr(feed, "FIRST_NOTICE_S", 0.2)
+def test_a_slow_group_is_waited_for_or_dropped(config, out, policy):
     llm = {"reward": tiny.reward("slow_on_row_zero"), "groups_per_step": 1, "group_size": 2}
     rollout = {"on_stale": policy, "reward_processes": 4}
-    with Trainer(config(steps=30, llm=llm, rollout=rollout), out) as trainer:
+    with Trainer(
+        config(steps=30, llm=llm, rollout=rollout, deadlines={"warn_s": 0.2}), out
+    ) as trainer:
         trainer.fit()
     groups = tiny.read_rows(out / "groups.jsonl")
     assert max(group["staleness"] for group in groups if group["ending"] == "trained") == 1

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from headrace.config import Config
+    from headrace.diagnose.explain import explain
     from headrace.diagnose.failure import RunError
     from headrace.errors import InputError
     from headrace.trainer import Trainer
 
-__all__ = ["Config", "InputError", "RunError", "Trainer"]
+__all__ = ["Config", "InputError", "RunError", "Trainer", "explain"]
 
 # Loaded on first use: every reward process imports this package, and must start at once.
 _HOMES = {
@@ -17,6 +18,7 @@ _HOMES = {
     "InputError": "headrace.errors",
     "RunError": "headrace.diagnose.failure",
     "Trainer": "headrace.trainer",
+    "explain": "headrace.diagnose.explain",
 }
 
 

@@ -6,9 +6,20 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
+
+STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
+"""Asks for a stack dump. A process with no handler ignores it, and schedulers do not use it."""
+INTERRUPT_SIGNAL: int | None = getattr(signal, "SIGVTALRM", None)
+"""Breaks a driver out of a stuck call."""
+ENDING_SIGNALS: dict[str, int] = {
+    name: getattr(signal, name)
+    for name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGUSR1", "SIGUSR2")
+    if sys.platform != "win32"
+}
 
 
 def die_with_parent() -> None:
@@ -26,6 +37,34 @@ def kill_session(process: subprocess.Popen[bytes]) -> None:
             os.killpg(process.pid, signal.SIGKILL)
 
 
+def start_detached(command: list[str], env: dict[str, str]) -> None:
+    """Start a program that is not our child, which Ray would kill together with its worker."""
+    if sys.platform == "win32":
+        subprocess.Popen(command, env=env, creationflags=subprocess.CREATE_NEW_PROCESS_GROUP)
+    else:
+        subprocess.run(
+            ["/bin/sh", "-c", '"$@" &', "sh", *command],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+            check=True,
+        )
+
+
+def after_fork(in_child: Callable[[], None]) -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=in_child)
+
+
+def unlink_at_c_exit(path: Path) -> None:
+    """Have C's `exit` remove this file. The handler is libc's: Python may be gone by then."""
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc["__cxa_atexit"](libc.unlink, ctypes.c_void_p(libc.strdup(bytes(path))), None)
+
+
 def allowed_cpus() -> int:
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))
@@ -37,6 +76,12 @@ def prefer_huge_pages() -> None:
     with contextlib.suppress(OSError):
         if "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def return_free_memory() -> None:
+    """glibc keeps freed memory that lies between blocks in use."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def flush_to_disk(path: Path) -> None:

@@ -1,23 +1,21 @@
 """The public `Trainer`: a run's life from its checks to its last checkpoint."""
 
-import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from headrace.config import Config
 from headrace.config.root import resolved, to_toml
-from headrace.diagnose.failure import Cause, Failure, RunError
 from headrace.errors import InputError
 from headrace.llm.task import check_task
 from headrace.loop import rundir
 from headrace.observe.events import Events, Phase
 from headrace.observe.progress import Progress
 from headrace.posix import prefer_huge_pages
+from headrace.supervise.ward import Stuck
 
 if TYPE_CHECKING:
     from headrace.loop.loop import Loop
@@ -41,6 +39,7 @@ class Trainer:
             # Imported only now: torch takes seconds, and most mistakes are found without it.
             from headrace.llm.workload import LLMWorkload
             from headrace.loop.loop import Loop
+            from headrace.loop.supervision import Supervision
 
             workload = LLMWorkload(config, task)
             existed = self.out.exists()
@@ -50,9 +49,10 @@ class Trainer:
                 with ExitStack() as run:
                     events = Events(self.out / "events.jsonl", self._progress.warn)
                     self._events = run.enter_context(closing(events))
-                    with self._recording_failure():
+                    self._supervision = watch = Supervision(config.deadlines, self.out, events, run)
+                    with watch.watching(watch.activities.waits[None]), watch.recording_failure():
                         self._loop: Loop | None = Loop(
-                            config, workload, self.out, events, self._progress, run
+                            config, workload, self.out, events, self._progress, watch, run
                         )
                     stack.push(run.pop_all())
             except InputError:
@@ -96,30 +96,20 @@ class Trainer:
         """A run that fails or is interrupted keeps what it has trained, and closes."""
         if (loop := self._loop) is None:
             raise RuntimeError("this Trainer is closed")
+        supervision = self._supervision
         try:
-            with self._recording_failure():
-                yield loop
+            with supervision.watching(supervision.activities.between_phases):
+                try:
+                    with supervision.recording_failure():
+                        yield loop
+                except BaseException:
+                    self._rescue(loop)
+                    raise
         except BaseException:
-            with closing(self):
-                if loop.version and loop.can_save and self._events.phase != Phase.SAVE_CHECKPOINTS:
-                    with suppress(Exception):  # must not hide the error that ended the run
-                        self._progress.say(f"checkpoint: {loop.save()}")
+            self.close()
             raise
 
-    @contextmanager
-    def _recording_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError:
-            raise
-        except RunError as error:
-            raise self._record(error.failure) from error.__cause__
-        except Exception as error:
-            failure = Failure("exception", "the run failed", "driver", cause=Cause.of(error))
-            raise self._record(failure) from error
-
-    def _record(self, failure: Failure) -> RunError:
-        failure = replace(failure, phase=failure.phase or self._events.phase or "start")
-        with suppress(OSError):  # the disk may be the cause
-            (self.out / "failure.json").write_text(json.dumps(asdict(failure), indent=2) + "\n")
-        return RunError(failure)
+    def _rescue(self, loop: "Loop") -> None:
+        if loop.version and loop.can_save and self._events.phase != Phase.SAVE_CHECKPOINTS:
+            with suppress(Exception, Stuck):  # must not hide the error that ended the run
+                self._progress.say(f"checkpoint: {loop.save()}")

@@ -8,7 +8,9 @@ from typing import Annotated
 import typer
 
 from headrace.cli.train import train
+from headrace.cli.why import why
 from headrace.diagnose.failure import RunError
+from headrace.diagnose.redact import redact
 from headrace.errors import InputError
 
 app = typer.Typer(
@@ -18,6 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(train)
+app.command()(why)
 
 
 def _print_version(asked: bool) -> None:
@@ -41,7 +44,7 @@ def main() -> None:
     try:
         app(prog_name="headrace")
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {redact(str(error))}", file=sys.stderr)
         sys.exit(2)
     except RunError as error:
         print(error, file=sys.stderr)

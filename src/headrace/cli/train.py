@@ -3,10 +3,7 @@ from typing import Annotated
 
 import typer
 
-from headrace.config import Config
-from headrace.loop.rundir import unused_name
 from headrace.recipes import recipes
-from headrace.trainer import Trainer
 
 
 def train(
@@ -26,6 +23,11 @@ def train(
     ] = None,
 ) -> None:
     """Train, and write a run directory."""
+    # Imported here, so that the other commands start at once.
+    from headrace.config import Config
+    from headrace.loop.rundir import unused_name
+    from headrace.trainer import Trainer
+
     config = Config.load(source, overrides or [])
     with Trainer(config, out or unused_name(Path(source).stem)) as trainer:
         metrics = trainer.fit()

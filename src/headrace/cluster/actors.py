@@ -3,20 +3,28 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic
 
 import cloudpickle
 import ray
 
-from headrace.cluster.shell import Shell
-from headrace.cluster.worker import Place, R, T
+from headrace.cluster.deaths import translate
+from headrace.cluster.shell import Shell, Whereabouts
+from headrace.cluster.worker import Job, Place, R, T
+from headrace.diagnose.diagnosis import within
 from headrace.diagnose.failure import Cause, Failure, RunError
+from headrace.diagnose.nodes import on_node
 from headrace.errors import InputError
+from headrace.supervise.station import Activity, Report, Station
 
 _CLOSE_TIMEOUT_S = 2
+_SILENCE_S = 1.5
+_ASKING_THE_NODE_S = 10
 _SMALLEST_SHARE = 1e-4  # Ray's resolution
 
 
@@ -34,22 +42,32 @@ def cpus_per_actor(actors: int, gpus: float) -> float:
 
 class ActorWorker(Generic[R]):
     def __init__(
-        self, name: str, make: Callable[[], R], *, cpus: float, gpus: float, log: Path
+        self, job: Job[R], log: Path, *, cpus: float, gpus: float, environment: Mapping[str, str]
     ) -> None:
-        self.name = name
+        self.name = job.name
+        self.error: InputError | RunError | None = None
+        self._working = job.working
         self._needs = f"{cpus:g} CPU" + (f" and {gpus:g} GPU" if gpus else "")
-        self._node: str | None = None
-        self._log: str | None = None
         self._numbers = itertools.count(1)
         self._sending = threading.Lock()
+        self._explaining = threading.Lock()
+        self._explained: Future[InputError | RunError] = Future()
+        self._where: Whereabouts | None = None
+        self._reports: list[Report] = []
+        self._asked: tuple[Future[Report], float] | None = None
+        self._asking_the_node = False
+        self._closed = False
         shell: Any = ray.remote(Shell)
-        self._actor = shell.options(num_cpus=cpus, num_gpus=gpus).remote(name, str(log))
-        self._placed: Future[tuple[Place, str | None]] = self._watch(self._actor.place.remote())
-        self._watch(self._actor.start.remote(cloudpickle.dumps(make)))
+        options = shell.options(num_cpus=cpus, num_gpus=gpus)
+        self._actor = options.remote(job.name, str(log), job.starting, job.working)
+        self._placed: Future[Whereabouts] = self._watch(self._actor.whereabouts.remote())
+        self._placed.add_done_callback(self._note_whereabouts)
+        # An argument, not a runtime_env, which Ray logs and displays: it may hold a token.
+        self._watch(self._actor.start.remote(cloudpickle.dumps(job.make), dict(environment)))
 
     def await_placement(self, timeout_s: float) -> None:
         try:
-            place, self._log = self._placed.result(timeout_s)
+            self._placed.result(timeout_s)
         except TimeoutError:
             free = ray.available_resources()
             failure = Failure(
@@ -61,52 +79,85 @@ class ActorWorker(Generic[R]):
                 fix="free some, use fewer workers, or raise cluster.start_timeout_s",
             )
             raise RunError(failure) from None
-        self._node = place.node
 
     @property
     def place(self) -> Place:
-        place, _ = self._placed.result()
+        place = self._placed.result().place
         offered = [n["Resources"] for n in ray.nodes() if n["NodeManagerHostname"] == place.node]
         cpus = sum(resources.get("CPU", 0) for resources in offered)
         return Place(place.node, min(place.cores, int(cpus) or place.cores))
 
-    def call(self, function: Callable[[R], T]) -> Future[T]:
+    def call(self, function: Callable[[R], T], doing: Activity | None = None) -> Future[T]:
         with self._sending:
-            return self._watch(self._actor.call.remote(next(self._numbers), function))
+            number = next(self._numbers)
+            return self._watch(self._actor.call.remote(number, function, doing or self._working))
 
     def drain(self) -> Future[list[Any]]:
         return self._watch(self._actor.drain.remote())
 
+    def report(self) -> Report | None:
+        if self._where is None:  # the wait for room has its own deadline
+            return Report(watched=True, memory=0, notices=[])
+        if self._asked is None or self._asked[0].done():
+            if self._asked and not self._asked[0].exception():
+                self._reports.append(self._asked[0].result())
+            if not (self.error or self._closed):
+                self._asked = self._watch(self._actor.report.remote()), time.monotonic()
+        elif time.monotonic() - self._asked[1] > _SILENCE_S and not self._asking_the_node:
+            self._asking_the_node = True
+            threading.Thread(target=self._ask_the_node, args=[self._where], daemon=True).start()
+        reports = [self._reports.pop(0) for _ in range(len(self._reports))]
+        notices = [notice for report in reports for notice in report.notices]
+        return replace(reports[-1], notices=notices) if reports else None
+
     def close(self) -> None:
-        with contextlib.suppress(TimeoutError, RunError, InputError):
-            self.call(lambda role: role.close()).result(_CLOSE_TIMEOUT_S)
+        self._closed = True
+        if self._where and not self._explaining.locked():
+            with contextlib.suppress(TimeoutError, RunError, InputError):
+                self.call(lambda role: role.close()).result(_CLOSE_TIMEOUT_S)
+        if self._where:
+            ray.wait([self._actor.farewell.remote()], timeout=_CLOSE_TIMEOUT_S / 4)
         ray.kill(self._actor)
 
+    def _note_whereabouts(self, placed: Future[Whereabouts]) -> None:
+        if not placed.exception():
+            self._where = placed.result()
+
+    def _ask_the_node(self, where: Whereabouts) -> None:
+        """Code that holds the interpreter lock keeps the actor itself from answering."""
+        seconds = _ASKING_THE_NODE_S
+        arguments = where.node_id, _read_report, where.station
+        if report := within(seconds, lambda: on_node(*arguments, timeout_s=seconds)):
+            self._reports.append(report)
+        self._asking_the_node = False
+
     def _watch(self, reference: Any) -> Future[Any]:
-        """A future of the result, whose errors are Headrace's own."""
+        """A future of the result. However many calls fail, all get the actor's first error."""
         outer: Future[Any] = Future()
 
         def settle(inner: Future[Any]) -> None:
             if (error := inner.exception()) is None:
                 outer.set_result(inner.result())
-            else:
-                outer.set_exception(self._translate(error))
+                return
+            if self._explaining.acquire(blocking=False):
+                # Not on this thread, which delivers all of Ray's results.
+                threading.Thread(target=self._explain, args=[error], daemon=True).start()
+            self._explained.add_done_callback(lambda first: outer.set_exception(first.result()))
 
         reference.future().add_done_callback(settle)
         return outer
 
-    def _translate(self, error: BaseException) -> BaseException:
-        cause = getattr(error, "cause", None)
-        if isinstance(cause, InputError | RunError):
-            return cause
-        failure = Failure(
-            "worker_died",
-            f"{self.name} (node {self._node}) died" if self._node else f"{self.name} did not start",
-            role=self.name,
-            node=self._node,
-            cause=Cause(type(error).__name__, str(error)),
-            log=self._log,
+    def _explain(self, error: BaseException) -> None:
+        explained: InputError | RunError = RunError(
+            Failure("unknown", f"{self.name} failed", self.name, cause=Cause.of(error))
         )
-        translated = RunError(failure)
-        translated.__cause__ = error
-        return translated
+        explained.__cause__ = error
+        try:
+            if not self._closed:
+                self.error = explained = translate(self.name, self._where, error)
+        finally:
+            self._explained.set_result(explained)
+
+
+def _read_report(station: str) -> Report:
+    return Station(station).report()

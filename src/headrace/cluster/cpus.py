@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from headrace.diagnose.machine import cgroup_folders, read
 from headrace.posix import allowed_cpus
 
 
@@ -26,28 +27,11 @@ def compute_cores() -> int:
 
 
 def _cgroup_quotas(root: Path) -> Iterator[float]:
-    mount = root / "sys/fs/cgroup"
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        own = Path(path.lstrip("/"))
-        # A quota on any ancestor binds too, and a container sees its own at the mount's top.
-        for group in (own, *own.parents):
-            if controllers:
-                folder = mount / "cpu" / group
-                words = [_read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-            else:
-                words = _read(mount / group / "cpu.max").split()
-            if len(words) == 2 and all(word.isdecimal() for word in words):
-                yield int(words[0]) / int(words[1])
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    for folder in cgroup_folders("cpu", root):
+        old = [read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        words = read(folder / "cpu.max").split() or old
+        if len(words) == 2 and all(word.isdecimal() for word in words):
+            yield int(words[0]) / int(words[1])
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,11 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -21,6 +23,8 @@ _EMBEDDED_ENV = {
 }
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _CONNECT_TIMEOUT_S = 5
+_LONGEST_SOCKET = "/ray/session_2026-01-01_00-00-00_000000_0000000/sockets/plasma_store"
+_LONGEST_TEMP_FOLDER = 107 - len(_LONGEST_SOCKET)
 
 
 @contextmanager
@@ -34,28 +38,61 @@ def ray_session(address: str | None = None, **embedded_options: Any) -> Iterator
             stack.enter_context(_environment(_EMBEDDED_ENV))
         import ray
 
+        stack.enter_context(_replaced(ray._private.worker, "print_to_stdstream", _to_log))
         stack.callback(ray.shutdown)
         with _own_sigterm_handler():
             if address is None:
-                _start_embedded(embedded_options)
+                _start_embedded(embedded_options, stack)
             else:
                 _attach(address)
         yield
 
 
-def _start_embedded(options: dict[str, Any]) -> None:
+def _start_embedded(options: dict[str, Any], stack: ExitStack) -> None:
     import ray
     from ray._private import node, ray_constants
+
+    options = {"num_cpus": cpu_limit(), "include_dashboard": False} | _QUIET | options
+    if folder := _shorter_temp_folder():
+        options.setdefault("_temp_dir", folder)
+    start_api_server = node.Node.start_api_server
+
+    # Even with the dashboard and usage statistics off, Ray starts an API server that asks the
+    # cloud metadata service where it is, unless a file in its home folder tells it.
+    def quietly(*arguments: Any, **named: Any) -> None:
+        if options["include_dashboard"]:
+            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace-home-"))
+            Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+            token = os.environ.get("RAY_AUTH_TOKEN_PATH", str(Path.home() / ".ray/auth_token"))
+            with _environment({"HOME": home, "RAY_AUTH_TOKEN_PATH": token}):
+                start_api_server(*arguments, **named)
 
     with (
         # Ray reads the loopback variable when it is imported, which the caller may have done.
         _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # Even with the dashboard and usage statistics off, Ray starts an API server whose only
-        # work is to ask the cloud metadata service where it is. No option prevents that.
-        _replaced(node.Node, "start_api_server", lambda *args, **kwargs: None),
+        _replaced(node.Node, "start_api_server", quietly),
     ):
-        defaults: dict[str, Any] = {"num_cpus": cpu_limit(), "include_dashboard": False}
-        ray.init(address="local", **(defaults | _QUIET | options))
+        ray.init(address="local", **options)
+
+
+def _shorter_temp_folder() -> str | None:
+    """Ray's sockets lie deep in its temp folder, and a socket's path has a limit."""
+    chosen = os.environ.get("RAY_TMPDIR")
+    folder = chosen or os.environ.get("TMPDIR", "")
+    if sys.platform == "win32" or len(os.fsencode(folder)) <= _LONGEST_TEMP_FOLDER:
+        return None
+    if chosen:
+        raise InputError(
+            f"RAY_TMPDIR has {len(os.fsencode(chosen))} characters, and Ray's sockets fit under "
+            f"at most {_LONGEST_TEMP_FOLDER}; set it to a shorter folder, such as /tmp"
+        )
+    return "/tmp/ray"
+
+
+def _to_log(message: dict[str, Any], *_: Any, **__: Any) -> None:
+    """Ray would print its guesses about a dead worker on stdout. In a run, this is the log."""
+    with suppress(OSError):
+        os.write(2, "".join(f"{line}\n" for line in message["lines"]).encode(errors="replace"))
 
 
 def _attach(address: str) -> None:

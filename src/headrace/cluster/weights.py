@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from headrace.supervise import pulse
+
 _BUCKET_BYTES = 64 << 20
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -40,6 +42,7 @@ class _Stored:
             data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
             bucket.append((name, tensor.dtype, tensor.shape, data))
             size += data.nbytes
+            pulse.beat()
             if size >= _BUCKET_BYTES:
                 self._buckets.append(ray.put(bucket))
                 bucket, size = [], 0
@@ -47,10 +50,10 @@ class _Stored:
             self._buckets.append(ray.put(bucket))
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
-        import ray
-
         for reference in self._buckets:
-            for name, dtype, shape, data in ray.get(reference):
+            # ray.get would warn, wrongly, that it blocks the actor's event loop.
+            for name, dtype, shape, data in reference.future().result():
+                pulse.beat()
                 yield name, _borrow(data).view(dtype).view(shape)
 
 

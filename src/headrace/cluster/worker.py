@@ -4,11 +4,15 @@ import socket
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 from headrace.cluster.cpus import compute_cores
-from headrace.diagnose.failure import Cause, Failure, RunError
+from headrace.diagnose.failure import RunError
 from headrace.errors import InputError
+from headrace.supervise import pulse
+from headrace.supervise.postmortem import after_exception, signed
+from headrace.supervise.station import Activity, Report
 
 
 class Role(Protocol):
@@ -23,7 +27,7 @@ class Producer(Protocol):
     def busy(self) -> bool: ...
 
     def advance(self) -> list[Any]:
-        """Do a moment's work, and return whatever that finished."""
+        """Do a moment's work, and return whatever that finished. Beats the pulse if it got on."""
 
 
 R = TypeVar("R", bound=Role)
@@ -37,55 +41,82 @@ class Place:
     cores: int
 
 
+@dataclass(frozen=True)
+class Job(Generic[R]):
+    name: str
+    make: Callable[[], R]
+    starting: Activity
+    working: Activity
+    """What it is doing in any call that does not say."""
+
+
 class Worker(Protocol[R_co]):
     name: str
+    error: InputError | RunError | None
+    """Its first, after which it takes no calls."""
 
     @property
     def place(self) -> Place: ...
 
-    def call(self, function: Callable[[R_co], T]) -> Future[T]:
+    def call(self, function: Callable[[R_co], T], doing: Activity | None = None) -> Future[T]:
         """Apply `function` to the role. Calls run one at a time, in the order made."""
 
     def drain(self) -> Future[list[Any]]:
         """What a `Producer` has finished; may be nothing. Fails if any call has failed."""
 
+    def report(self) -> Report | None:
+        """The newest, without waiting. None for a role that shares the driver's."""
+
     def close(self) -> None: ...
 
 
-def role_error(name: str, error: Exception, log: str | None = None) -> InputError | RunError:
+def role_error(
+    name: str, activity: Activity, error: BaseException, log: Path, since: int = 0
+) -> InputError | RunError:
     """The error to report for an exception inside a role."""
-    if isinstance(error, InputError | RunError):
+    if isinstance(error, InputError):
         return error
-    node = socket.gethostname()
-    summary = f"{name} (node {node}) failed"
-    return RunError(Failure("exception", summary, name, node, cause=Cause.of(error), log=log))
+    if isinstance(error, RunError):
+        return RunError(signed(error.failure, name, error.failure.summary, log))
+    return RunError(after_exception(name, activity, error, log, since))
 
 
 class LocalWorker(Generic[R]):
     """Runs a role on the calling thread, so it works only while it is called or drained."""
 
-    def __init__(self, name: str, make: Callable[[], R]) -> None:
-        self.name = name
-        self.place = Place(socket.gethostname(), compute_cores())
-        self._role = self._guarded(make).result()
+    error: InputError | RunError | None = None  # it raises instead
 
-    def call(self, function: Callable[[R], T]) -> Future[T]:
-        return self._guarded(lambda: function(self._role))
+    def __init__(self, job: Job[R], log: Path) -> None:
+        self.name = job.name
+        self.place = Place(socket.gethostname(), compute_cores())
+        self._working = job.working
+        self._log = log
+        self._role = self._guarded(job.make, job.starting).result()
+
+    def call(self, function: Callable[[R], T], doing: Activity | None = None) -> Future[T]:
+        return self._guarded(lambda: function(self._role), doing or self._working)
 
     def drain(self) -> Future[list[Any]]:
         assert isinstance(self._role, Producer)
-        return self._guarded(self._role.advance)
+        return self._guarded(self._role.advance, self._working, is_progress=False)
+
+    def report(self) -> None:
+        return None
 
     def close(self) -> None:
         self._role.close()
         del self._role
 
-    def _guarded(self, function: Callable[[], T]) -> Future[T]:
+    def _guarded(
+        self, function: Callable[[], T], activity: Activity, *, is_progress: bool = True
+    ) -> Future[T]:
         done: Future[T] = Future()
         try:
-            done.set_result(function())
-        except (InputError, RunError):
+            with pulse.doing(activity, self.name, is_progress=is_progress):
+                done.set_result(function())
+        except InputError:
             raise
         except Exception as error:
-            raise role_error(self.name, error) from error
+            original = error.__cause__ if isinstance(error, RunError) else error
+            raise role_error(self.name, activity, error, self._log) from original
         return done

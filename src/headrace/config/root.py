@@ -10,6 +10,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from headrace.config.checkpoint import CheckpointConfig
 from headrace.config.cluster import ClusterConfig
+from headrace.config.deadlines import DeadlinesConfig
 from headrace.config.evaluation import EvalConfig
 from headrace.config.learner import LearnerConfig
 from headrace.config.llm import LLMConfig
@@ -31,6 +32,7 @@ class Config(Section):
     eval: EvalConfig = Field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+    deadlines: DeadlinesConfig = Field(default_factory=DeadlinesConfig)
 
     def __init__(self, /, **settings: Any) -> None:
         try:

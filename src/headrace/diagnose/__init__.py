@@ -1,1 +1,1 @@
-"""Why a run failed. Loads neither torch nor Ray."""
+"""Why a run failed, from exceptions and logs. Importing it loads neither torch nor Ray."""

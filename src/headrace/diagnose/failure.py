@@ -1,9 +1,17 @@
 """The one record of a failed run, and the exception that carries it."""
 
+import json
+import re
 import textwrap
 import traceback
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Self
+
+from headrace.diagnose.redact import redact
+
+FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+),? in (?P<function>\S+)')
+_LONGEST_TEXT = 20_000
+_LONGEST_SHOWN = 2_500
 
 
 @dataclass(frozen=True)
@@ -15,7 +23,14 @@ class Cause:
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        return cls(type(error).__name__, str(error), "".join(traceback.format_exception(error)))
+        try:
+            message = str(error)
+        except Exception:
+            message = "(its __str__ failed)"
+        return cls(type(error).__name__, message, "".join(traceback.format_exception(error)))
+
+    def redacted(self) -> "Cause":
+        return Cause(self.type, _safe(self.message), self.traceback and _safe(self.traceback))
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
@@ -23,15 +38,16 @@ class Cause:
     @property
     def place(self) -> str | None:
         """The innermost frame."""
-        lines = [line.strip() for line in (self.traceback or "").splitlines()]
-        frames = [line for line in lines if line.startswith('File "')]
+        if not (frames := FRAME.findall(self.traceback or "")):
+            return None
         # The fault handler lists frames in the opposite order to a traceback.
-        first = "most recent call first" in (self.traceback or "")
-        return frames[0 if first else -1] if frames else None
+        return short_frame(*frames[0 if "recent call first" in (self.traceback or "") else -1])
 
 
 @dataclass(frozen=True)
 class Failure:
+    """Holds no secret: its texts are redacted when it is made."""
+
     kind: str
     summary: str
     role: str | None = None
@@ -41,17 +57,36 @@ class Failure:
     evidence: str | None = None
     fix: str | None = None
     log: str | None = None
+    process: str | None = None
+    """The process in which the cause arose, as the log names it."""
+
+    def __post_init__(self) -> None:
+        for name in ("summary", "evidence", "fix", "process"):
+            if text := getattr(self, name):
+                object.__setattr__(self, name, _safe(text))
+        object.__setattr__(self, "cause", self.cause and self.cause.redacted())
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        record: dict[str, Any] = json.loads(text)
+        known = {field.name: record[field.name] for field in fields(cls) if field.name in record}
+        if cause := known.get("cause"):
+            known["cause"] = Cause(cause["type"], cause["message"], cause["traceback"])
+        return cls(**known)
 
     def __str__(self) -> str:
         rows = {
-            "cause": self.cause,
-            "in": self.cause and self.cause.place,
+            "cause": self.cause or (self.kind == "unknown" and "unknown"),
+            "in": ", ".join(filter(None, [self.process, self.cause.place if self.cause else None])),
             "seen": self.evidence,
             "fix": self.fix,
             "log": self.log,
         }
         lines = [
-            f"  {label:<6} {textwrap.indent(str(text), ' ' * 9).strip()}"
+            f"  {label:<6} {textwrap.indent(shorten(str(text), _LONGEST_SHOWN), ' ' * 9).strip()}"
             for label, text in rows.items()
             if text
         ]
@@ -64,3 +99,16 @@ class RunError(RuntimeError):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
         self.failure = failure
+
+
+def short_frame(file: str, line: str, function: str) -> str:
+    return f"{re.split(r'(?:site|dist)-packages.', file)[-1]}:{line} {function}"
+
+
+def shorten(text: str, limit: int) -> str:
+    """Cut out the middle: both ends of an error matter."""
+    return text if len(text) <= limit else f"{text[: limit // 2 - 3]} ... {text[3 - limit // 2 :]}"
+
+
+def _safe(text: str) -> str:
+    return shorten(redact(shorten(text, 5 * _LONGEST_TEXT)), _LONGEST_TEXT)

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
 import transformers
 from safetensors import SafetensorError
 from transformers.utils import logging as transformers_logging
 
+from headrace.cluster.hooks import between_layers
 from headrace.errors import InputError
+from headrace.supervise import pulse
 
 Model = Any
 """A transformers causal model. Its attributes vary with the architecture."""
@@ -52,6 +55,7 @@ class ModelSource:
         # Moving a model between devices can untie its head.
         if getattr(model.config, "tie_word_embeddings", False) and not _is_tied(model):
             _retie(model, self.name)
+        between_layers(model, pulse.beat)
         return model
 
     def _load(self, load: Callable[..., Any], what: str, **options: Any) -> Any:
@@ -67,6 +71,12 @@ class ModelSource:
                 reason = " ".join(str(error).split())
                 message = f"llm.model: cannot load the {what} of {self.name}{at}: {reason}"
                 raise InputError(message) from None
+
+
+def hub_credentials() -> dict[str, str]:
+    """The driver's token, from its environment or its login file, which other nodes lack."""
+    token = huggingface_hub.get_token()
+    return {"HF_TOKEN": token} if token else {}
 
 
 def compute_dtype(setting: str, device: torch.device) -> torch.dtype:

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from headrace.cluster.devices import pick_device
-from headrace.cluster.dial import ThreadDial
+from headrace.cluster.hooks import ThreadDial
 from headrace.cluster.weights import Weights
 from headrace.config.learner import LearnerConfig
 from headrace.config.llm import LLMConfig

@@ -23,6 +23,7 @@ from headrace.llm.types import Completion, Problem, Scored
 from headrace.loop.protocol import Group, Task
 from headrace.observe.events import Span
 from headrace.schedule import Outcome
+from headrace.supervise import pulse
 
 _REWARD_WAIT_S = 0.01  # short, because calls from the driver wait behind it
 
@@ -54,6 +55,7 @@ class LLMRollout:
         rollout: RolloutConfig,
         reward: RewardSpec,
         stop_tokens: frozenset[int],
+        warn_s: float,
     ) -> None:
         self._llm = llm
         source = ModelSource(llm.model, llm.revision)
@@ -63,7 +65,7 @@ class LLMRollout:
         load = functools.partial(source.model, self.dtype, device)
         self._engine = NativeEngine(load, self._stopping, llm.engine_args)
         self.notes = self._engine.notes
-        self._rewards = RewardPool(reward, rollout.reward_processes, rollout.call_timeout_s)
+        self._rewards = RewardPool(reward, rollout.reward_processes, rollout.call_timeout_s, warn_s)
         self._jobs: dict[int, _Job] = {}
 
     @property
@@ -92,6 +94,7 @@ class LLMRollout:
         elif not any(job.done for job in self._jobs.values()):
             rewards = (each.reward for job in self._jobs.values() for each in job.answers.values())
             wait([each for each in rewards if not each.done()], _REWARD_WAIT_S, FIRST_COMPLETED)
+        pulse.beat()  # a token was sampled, or a reward call is under its own deadline
         done = [group for group, job in self._jobs.items() if job.done]
         return [self._assemble(group, self._jobs.pop(group)) for group in done]
 

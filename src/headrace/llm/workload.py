@@ -10,7 +10,7 @@ import numpy as np
 from headrace.config import Config
 from headrace.diagnose.failure import Failure
 from headrace.llm import verdicts
-from headrace.llm.hub import ModelSource
+from headrace.llm.hub import ModelSource, hub_credentials
 from headrace.llm.learner import GRPOLearner
 from headrace.llm.prompts import Prompts
 from headrace.llm.rollout import LLMRollout
@@ -29,6 +29,7 @@ class LLMWorkload:
         self.replace_zero_variance = llm.sample_full_batch
         self.no_gradient_steps = llm.no_gradient_steps
         self.blank_record: dict[str, Any] = {"completions": [], "finish_reasons": []}
+        self.environment = hub_credentials()
         self._config = config
         self._reward = task.reward
         # Workers get the reward in its portable form only.
@@ -49,7 +50,12 @@ class LLMWorkload:
 
     def rollout_factory(self) -> Callable[[], Rollout]:
         return functools.partial(
-            LLMRollout, self._llm, self._config.rollout, self._reward, self._stop_tokens
+            LLMRollout,
+            self._llm,
+            self._config.rollout,
+            self._reward,
+            self._stop_tokens,
+            self._config.deadlines.warn_s,
         )
 
     def learner_factory(self) -> Callable[[], Learner]:

@@ -3,27 +3,31 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
-from pathlib import Path
 
 import torch
 
 from headrace.cluster.cpus import Threads, divide
 from headrace.cluster.devices import pick_device
 from headrace.cluster.launch import ray_session
-from headrace.cluster.weights import publish
-from headrace.cluster.worker import LocalWorker, R, Worker
+from headrace.cluster.weights import Weights, publish
+from headrace.cluster.worker import Job, LocalWorker, R, Worker
 from headrace.config import Config
 from headrace.loop.protocol import Learner, Part, Rollout, Workload
+from headrace.loop.supervision import Supervision
 
 
 class Crew:
-    def __init__(self, config: Config, workload: Workload, logs: Path, stack: ExitStack) -> None:
+    def __init__(
+        self, config: Config, workload: Workload, supervision: Supervision, stack: ExitStack
+    ) -> None:
         """Start every worker; `stack` stops them."""
         rollout, learner = config.rollout, config.learner
         self.remote_rollouts = rollout.workers > 0
         self.remote_learner = learner.workers > 0
         self._stack = stack
-        self._logs = logs
+        self._supervision = supervision
+        self._environment = workload.environment
+        self._doing = doing = supervision.activities
         self._placements: list[Callable[[float], None]] = []
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         if not self.remote_rollouts:
@@ -37,19 +41,21 @@ class Crew:
             gpus = sum(role.workers * role.gpus_per_worker for role in (rollout, learner))
             self._cpus = cpus_per_actor(actors, gpus)
 
+        def rollout_job(index: int) -> Job[Rollout]:
+            make = workload.rollout_factory()
+            return Job(f"rollout-{index}", make, doing.starting, doing.generating)
+
         # Actors first, so that they load while the local roles do.
-        make_rollout, make_learner = workload.rollout_factory(), workload.learner_factory()
         self.rollouts: list[Worker[Rollout]] = [
-            self._actor(f"rollout-{index}", make_rollout, rollout.gpus_per_worker)
+            self._actor(rollout_job(index), rollout.gpus_per_worker)
             for index in range(rollout.workers)
         ]
+        job = Job("learner-0", workload.learner_factory(), doing.starting, doing.training)
         self.learner: Worker[Learner] = (
-            self._actor("learner-0", make_learner, learner.gpus_per_worker)
-            if self.remote_learner
-            else self._local("learner-0", make_learner)
+            self._actor(job, learner.gpus_per_worker) if self.remote_learner else self._local(job)
         )
         if not self.remote_rollouts:
-            self.rollouts.append(self._local("rollout-0", make_rollout))
+            self.rollouts.append(self._local(rollout_job(0)))
         for await_placement in self._placements:
             await_placement(config.cluster.start_timeout_s)
         self._workers: list[Worker[Part]] = [*self.rollouts, self.learner]
@@ -80,12 +86,16 @@ class Crew:
     def sync_weights(self) -> None:
         """Send the learner's version. Each worker takes it before any task that is sent later."""
         self.await_weights()
-        dtype = self._sent_dtype
-        if self.remote_learner or self.remote_rollouts:
-            weights = self.learner.call(lambda learner: publish(learner.weights(dtype))).result()
-        else:
-            weights = self.learner.call(lambda learner: learner.weights(dtype)).result()
-        self._loading = [w.call(lambda role: role.load_weights(weights)) for w in self.rollouts]
+        dtype, travels = self._sent_dtype, self.remote_learner or self.remote_rollouts
+
+        def send(learner: Learner) -> Weights:
+            return publish(learner.weights(dtype)) if travels else learner.weights(dtype)
+
+        weights = self.learner.call(send, self._doing.sending).result()
+        self._loading = [
+            worker.call(lambda role: role.load_weights(weights), self._doing.receiving)
+            for worker in self.rollouts
+        ]
 
     def await_weights(self) -> None:
         """Return once every rollout worker has verified the version last sent."""
@@ -100,17 +110,20 @@ class Crew:
         self._threads_now[worker.name] = count
         return worker.call(lambda role: role.set_threads(count))
 
-    def _local(self, name: str, make: Callable[[], R]) -> Worker[R]:
-        worker = LocalWorker(name, make)
+    def _local(self, job: Job[R]) -> Worker[R]:
+        worker = LocalWorker(job, self._supervision.log)
         self._stack.callback(worker.close)
         return worker
 
-    def _actor(self, name: str, make: Callable[[], R], gpus: float) -> Worker[R]:
+    def _actor(self, job: Job[R], gpus: float) -> Worker[R]:
         from headrace.cluster.actors import ActorWorker
 
-        log = self._logs / f"{name}.0.log"
-        worker = ActorWorker(name, make, cpus=self._cpus, gpus=gpus, log=log)
+        log = self._supervision.logs / f"{job.name}.0.log"
+        worker = ActorWorker(job, log, cpus=self._cpus, gpus=gpus, environment=self._environment)
         self._stack.callback(worker.close)
+        watched = self._supervision.monitor.workers
+        watched.append(worker)
+        self._stack.callback(watched.remove, worker)
         self._placements.append(worker.await_placement)
         return worker
 

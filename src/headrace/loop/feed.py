@@ -20,8 +20,6 @@ from headrace.schedule import Schedule
 
 T = TypeVar("T")
 
-FIRST_NOTICE_S = 60.0
-"""How long a wait goes without any group arriving before it says what it waits for."""
 _WAKE_S = 0.25
 
 
@@ -36,7 +34,10 @@ class Feed:
         *,
         background: bool,
         on_generating: Callable[[bool], None],
+        notice_s: float,
     ) -> None:
+        """A wait in which no group arrives for `notice_s` says which it waits for."""
+        self._notice_s = notice_s
         self._schedule = schedule
         self._workload = workload
         self._dispatcher = dispatcher
@@ -105,6 +106,12 @@ class Feed:
         with self._changed:
             return {"next": self._schedule.admitted, "open": sorted(self._ledger.tasks)}
 
+    def fail(self, error: Exception) -> None:
+        """Raised by the next wait, so that a step in progress is finished and not lost."""
+        with self._changed:
+            self._error = self._error or error
+            self._changed.notify()
+
     def close(self) -> None:
         self._closing = True
         if self._background:
@@ -113,7 +120,7 @@ class Feed:
 
     def _wait(self, ready: Callable[[], T | None]) -> T:
         self._last_arrival = time.monotonic()
-        patience = FIRST_NOTICE_S
+        patience = self._notice_s
         while True:
             with self._changed:
                 if self._error:
@@ -141,10 +148,7 @@ class Feed:
                     self._receive(groups)
                     self._changed.notify()
         except Exception as error:
-            # Raised by the next wait, so that a step in progress is finished and not lost.
-            with self._changed:
-                self._error = error
-                self._changed.notify()
+            self.fail(error)
 
     def _receive(self, groups: list[Group]) -> None:
         self._last_arrival = time.monotonic()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from headrace.diagnose.redact import redact
 from headrace.loop.protocol import Group, Metrics, Task
 from headrace.observe.jsonl import JsonlWriter
 from headrace.schedule import Ended, Ending
@@ -64,7 +65,7 @@ class Ledger:
                     **task.about,
                     "rewards": group.rewards if group else [],
                     **(group.record if group else self._blank_record),
-                    **({"error": str(group.error)} if group and group.error else {}),
+                    **({"error": redact(str(group.error))} if group and group.error else {}),
                 }
             )
 

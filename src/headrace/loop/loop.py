@@ -13,6 +13,7 @@ from headrace.loop.feed import Feed
 from headrace.loop.interrupts import interrupts_deferred
 from headrace.loop.ledger import Ledger, reward_metrics
 from headrace.loop.protocol import Group, Metrics, Workload
+from headrace.loop.supervision import Supervision
 from headrace.observe.events import Events, Phase
 from headrace.observe.jsonl import JsonlWriter
 from headrace.observe.progress import Progress
@@ -27,6 +28,7 @@ class Loop:
         out: Path,
         events: Events,
         progress: Progress,
+        supervision: Supervision,
         stack: ExitStack,
     ) -> None:
         """Start the workers and give them the learner's weights; `stack` stops everything."""
@@ -34,6 +36,8 @@ class Loop:
         self._workload = workload
         self._events = events
         self._progress = progress
+        self._phase = supervision.phase
+        self._saving = supervision.activities.saving
         self._metrics = stack.enter_context(closing(JsonlWriter(out / "metrics.jsonl")))
         groups = stack.enter_context(closing(JsonlWriter(out / "groups.jsonl")))
         self._checkpoints = Checkpoints(out, config.checkpoint.keep)
@@ -44,7 +48,7 @@ class Loop:
             replace_zero_variance=workload.replace_zero_variance,
             drop_stale=config.rollout.on_stale == "drop",
         )
-        self._crew = Crew(config, workload, out / "logs", stack)
+        self._crew = Crew(config, workload, supervision, stack)
         for note in [*workload.notes, *self._crew.notes()]:
             events.incident("start", note, repeat=True)
         self._crew.set_training(False)
@@ -58,7 +62,9 @@ class Loop:
             events,
             background=self._crew.remote_rollouts,
             on_generating=self._crew.set_generating,
+            notice_s=config.deadlines.warn_s,
         )
+        supervision.monitor.on_error = self._feed.fail
         stack.callback(self._feed.close)
         self._step_began = 0.0
         self._updating = False
@@ -74,7 +80,7 @@ class Loop:
         return not self._updating
 
     def step(self) -> Metrics:
-        config, crew, feed, timed = self._config, self._crew, self._feed, self._events.timed
+        config, crew, feed, timed = self._config, self._crew, self._feed, self._phase
         step = self.version + 1
         if step > config.steps:
             self._schedule.steps = None
@@ -119,18 +125,18 @@ class Loop:
         step, learner = self.version, self._crew.learner
 
         def write(folder: Path) -> None:
-            self._feed.outlast(learner.call(lambda role: role.save(folder)))
+            self._feed.outlast(learner.call(lambda role: role.save(folder), self._saving))
 
         if not self._checkpoints.has(step):
-            with self._uninterrupted("save"), self._events.timed(Phase.SAVE_CHECKPOINTS, step):
+            with self._uninterrupted("save"), self._phase(Phase.SAVE_CHECKPOINTS, step):
                 self._checkpoints.save(step, {"tasks": self._feed.position()}, write)
         return self._checkpoints.path(step)
 
     def _train(self, batch: list[Group], step: int) -> Metrics:
         learner, lr = self._crew.learner, self._config.learner.lr_at(step, self._config.steps)
-        with self._events.timed(Phase.CONVERT_TO_TRAINING_INPUT, step):
+        with self._phase(Phase.CONVERT_TO_TRAINING_INPUT, step):
             self._feed.outlast(learner.call(lambda role: role.prepare(batch)))
-        with self._events.timed(Phase.RUN_TRAINING, step):
+        with self._phase(Phase.RUN_TRAINING, step):
             update = self._feed.outlast(learner.call(lambda role: role.train(lr)))
         for name, message in update.incidents.items():
             self._events.incident(name, f"step {step}: {message}", learner.name)
@@ -144,7 +150,7 @@ class Loop:
         return self.version == self._config.steps or (every > 0 and self.version % every == 0)
 
     def _evaluate(self, step: int) -> Metrics:
-        with self._events.timed(Phase.EVAL, step):
+        with self._phase(Phase.EVAL, step):
             self._crew.set_training(False)
             groups = self._feed.evaluate()
             if 2 * sum(group.outcome is Outcome.FAILED for group in groups) > len(groups):

@@ -71,7 +71,10 @@ class Rollout(Part, Protocol):
     def busy(self) -> bool: ...
 
     def advance(self) -> list[Group]:
-        """Do a moment's work, and return the groups that it finished."""
+        """Do a moment's work, and return the groups that it finished.
+
+        Must call `pulse.beat` whenever the work gets on, or the worker is taken to have hung.
+        """
 
 
 class Learner(Part, Protocol):
@@ -93,6 +96,8 @@ class Workload(Protocol):
     blank_record: dict[str, Any]
     """Stands in for `Group.record` where a group ended before it was generated."""
     notes: list[str]
+    environment: dict[str, str]
+    """Variables that its workers need from the driver, such as tokens."""
 
     def rollout_factory(self) -> Callable[[], Rollout]:
         """Picklable, and called where the role runs."""

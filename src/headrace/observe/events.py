@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from pathlib import Path
 
+from headrace.diagnose.redact import redact
 from headrace.observe.jsonl import JsonlWriter
 
 
@@ -60,6 +61,7 @@ class Events:
 
     def incident(self, name: str, message: str, role: str = "driver", repeat: bool = False) -> None:
         """Record every incident, but tell the user of each kind once unless `repeat` is set."""
+        message = redact(message)
         self._writer.write(
             {
                 "type": "incident",

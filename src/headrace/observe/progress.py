@@ -1,5 +1,6 @@
 """Progress on stderr: a line a step, and under them a live status line on a terminal."""
 
+import os
 import statistics
 import sys
 import time
@@ -23,7 +24,13 @@ class Progress:
         self._done = 0
         self._recent: deque[float] = deque(maxlen=_PACE_WINDOW)
         self._last_step_at = time.monotonic()
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        # A descriptor of its own, since the run sends descriptor 2 to its log.
+        self._file = None
+        if sys.stderr is sys.__stderr__:
+            self._file = os.fdopen(os.dup(2), "w", errors="replace")
+        self._console = Console(
+            file=self._file, stderr=True, markup=False, highlight=False, emoji=False
+        )
         self._spinner = Spinner("dots")
         self._live: Live | None = None
         if sys.stderr.isatty():
@@ -67,6 +74,8 @@ class Progress:
     def close(self) -> None:
         if self._live:
             self._live.stop()
+        if self._file:
+            self._file.close()
 
     def _seconds_left(self) -> float:
         pace = statistics.fmean(list(self._recent))

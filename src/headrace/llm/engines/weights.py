@@ -7,6 +7,7 @@ from headrace.cluster.weights import Weights
 from headrace.diagnose.failure import Failure, RunError
 from headrace.llm.fingerprint import fingerprint
 from headrace.llm.hub import Model
+from headrace.posix import return_free_memory
 
 _TYPICAL_ROWS = 32
 
@@ -19,10 +20,11 @@ class PackedLinear(nn.Module):
         self.in_features = linear.in_features
         self.bias = linear.bias
         self._multiply = torch.ops.mkldnn._linear_pointwise.default
-        self.load(linear.weight.detach())
+        self._packed = _pack(linear.weight.detach())
 
     def load(self, weight: Tensor) -> None:
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+        # In place: replacing every layer at every step fragments the heap by gigabytes.
+        self._packed.copy_(_pack(weight))
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self._multiply(x, self._packed, self.bias, "none", [], "")
@@ -32,6 +34,11 @@ class PackedLinear(nn.Module):
         unit = torch.eye(1, self.in_features)
         y: Tensor = self._multiply(unit, self._packed, None, "none", [], "")
         return y[0]
+
+
+def _pack(weight: Tensor) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    return packed
 
 
 def can_pack(model: Model) -> bool:
@@ -55,6 +62,7 @@ class EngineWeights:
             for name in [name for name, part in model.named_modules() if type(part) is nn.Linear]:
                 layer = self._holders[f"{name}.weight"] = PackedLinear(model.get_submodule(name))
                 model.set_submodule(name, layer)
+            return_free_memory()  # that of the layers replaced
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from headrace.errors import InputError
 from headrace.llm.rewards.loading import Reward
-from headrace.posix import die_with_parent
+from headrace.posix import STACK_SIGNAL, die_with_parent
 
 
 def serve() -> None:
@@ -25,6 +25,8 @@ def serve() -> None:
     sys.path[:], spec, timeout_s, stack_path = pickle.load(inbox)
     stacks = os.open(stack_path, os.O_WRONLY)
     faulthandler.enable(stacks)
+    if STACK_SIGNAL:
+        faulthandler.register(STACK_SIGNAL, stacks)
     try:
         reward = Reward(spec)
     except InputError as error:

@@ -1,20 +1,26 @@
 """Scoring samples beside generation, in processes that can be killed."""
 
 import copy
+import math
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from headrace.diagnose.failure import Cause
 from headrace.llm.rewards.loading import Reward, RewardSpec, Sample
 from headrace.llm.rewards.process import RewardProcess
+from headrace.supervise import pulse
+from headrace.supervise.station import Activity
 
 
 class RewardPool:
     """Each thread keeps one process, and replaces it when it dies. With none, scores in place."""
 
-    def __init__(self, spec: RewardSpec, processes: int, timeout_s: float) -> None:
+    def __init__(
+        self, spec: RewardSpec, processes: int, timeout_s: float, warn_s: float = math.inf
+    ) -> None:
         self._spec = spec
-        self._timeout_s = timeout_s
+        warn_s = min(warn_s, timeout_s / 2)
+        self._scoring = Activity("in the reward", "rollout.call_timeout_s", timeout_s, warn_s)
         self._in_place = None if processes else Reward(spec)
         self._threads = ThreadPoolExecutor(max(processes, 1), "reward")
         self._processes: dict[int, RewardProcess] = {}
@@ -30,7 +36,8 @@ class RewardPool:
         if not self._in_place:
             return self._threads.submit(lambda: self._own_process().score(sample))
         done: Future[float | Cause] = Future()
-        done.set_result(self._in_place(copy.deepcopy(sample)))  # as a process would get a copy
+        with pulse.doing(self._scoring):
+            done.set_result(self._in_place(copy.deepcopy(sample)))  # as a process gets a copy
         return done
 
     def close(self) -> None:
@@ -52,6 +59,6 @@ class RewardPool:
         with self._starting:
             if self._closed:
                 raise RuntimeError("the reward pool is closed")
-            process = self._processes[thread] = RewardProcess(self._spec, self._timeout_s)
+            process = self._processes[thread] = RewardProcess(self._spec, self._scoring)
         process.load()
         return process

@@ -3,27 +3,34 @@
 import contextlib
 import os
 import pickle
-import signal
+import re
 import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from headrace.diagnose.failure import Cause
+from headrace.diagnose.failure import Cause, shorten
+from headrace.diagnose.findings import signal_name
 from headrace.errors import InputError
 from headrace.llm.rewards.loading import RewardSpec, Sample
 from headrace.posix import kill_session
+from headrace.supervise import pulse, stacks
+from headrace.supervise.station import Activity
 
 _SHORTEST_LOAD_TIMEOUT_S = 120
 _GRACE_S = 2  # for the child to stop itself, which also records its stack
+_LAST_WORDS = re.compile(r"^(?:Timeout|Fatal Python).*", re.DOTALL | re.MULTILINE)
+_EXCERPT = 200
 
 
 class RewardProcess:
-    def __init__(self, spec: RewardSpec, timeout_s: float) -> None:
+    def __init__(self, spec: RewardSpec, scoring: Activity) -> None:
         self._spec = spec
-        self._timeout_s = timeout_s
+        self._scoring = scoring
+        self._timeout_s = scoring.limit_s
         descriptor, name = tempfile.mkstemp(prefix="headrace-reward-")
         os.close(descriptor)
         self._stacks = Path(name)
@@ -49,7 +56,7 @@ class RewardProcess:
             raise answer
 
     def score(self, sample: Sample) -> float | Cause:
-        answer: float | Cause = self._ask(sample, self._timeout_s)
+        answer: float | Cause = self._ask(sample, self._timeout_s, lambda: self._warn(sample))
         return answer
 
     def kill(self) -> None:
@@ -61,29 +68,50 @@ class RewardProcess:
         with contextlib.suppress(BrokenPipeError), self._process:
             self._stacks.unlink(missing_ok=True)
 
-    def _ask(self, question: object, timeout_s: float) -> Any:
+    def _warn(self, sample: Sample) -> None:
+        stack = stacks.ask_for_stack(self._process.pid, self._stacks)
+        pulse.notify(
+            f"a reward call has run for {self._scoring.warn_s:g} s; it will be ended at "
+            f"{self._timeout_s:g} s ({self._scoring.setting})\n"
+            f"it is scoring {shorten(repr(sample.completion), _EXCERPT)}, "
+            f"and is in\n{stacks.outline(stack)}"
+        )
+
+    def _ask(
+        self, question: object, timeout_s: float, warn: Callable[[], None] = lambda: None
+    ) -> Any:
         assert self._process.stdin is not None
         assert self._process.stdout is not None
-        backstop = threading.Timer(timeout_s + _GRACE_S, self.kill)
-        backstop.daemon = True
-        backstop.start()
+        answered, killed = threading.Event(), threading.Event()
+
+        def watch() -> None:
+            if not answered.wait(self._scoring.warn_s):
+                warn()
+                if not answered.wait(timeout_s - self._scoring.warn_s + _GRACE_S):
+                    killed.set()
+                    self.kill()
+
+        threading.Thread(target=watch, daemon=True).start()
         try:
             pickle.dump(question, self._process.stdin)
             self._process.stdin.flush()
             return pickle.load(self._process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
-            return self._why_it_ended(timeout_s, killed=backstop.finished.is_set())
+            return self._why_it_ended(timeout_s, killed=killed.is_set())
         finally:
-            backstop.cancel()
+            answered.set()
 
     def _why_it_ended(self, timeout_s: float, *, killed: bool) -> Cause:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_GRACE_S)
         kill_session(self._process)
         status = self._process.wait()
-        stack = self._stacks.read_text(errors="replace") or None
+        # A stack that was asked for in a warning is not about its end.
+        ending = _LAST_WORDS.search(self._stacks.read_text(errors="replace"))
+        stack = ending[0] if ending else None
         if killed or (stack and stack.startswith("Timeout")):
-            return Cause("TimeoutError", f"the reward did not return in {timeout_s:g} s", stack)
+            message = f"the reward did not return in {timeout_s:g} s"
+            return Cause("TimeoutError", message, stacks.thread_stack(stack or ""))
         if status < 0:
-            return Cause(signal.Signals(-status).name, "the reward's process was killed", stack)
+            return Cause(signal_name(-status), "the reward's process was killed", stack)
         return Cause("SystemExit", f"the reward's process exited with status {status}", stack)

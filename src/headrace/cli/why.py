@@ -1,0 +1,22 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from headrace.diagnose import afterwards
+
+
+def why(
+    source: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[RUN_DIR|RAY_LOG_DIR|LOG_FILE|-]", help="Default: the latest Ray session."
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the failure record.")] = False,
+) -> None:
+    """Say why a run, or any Ray job, failed."""
+    failure = afterwards.why(source)
+    text = failure.to_json() if as_json else f"{failure}\n"
+    encoding = sys.stdout.encoding
+    sys.stdout.write(text.encode(encoding, "replace").decode(encoding))

@@ -1,0 +1,62 @@
+"""Running a function of ours on another Ray node, with no dashboard and no shared disk."""
+
+import functools
+import io
+import pickle
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def log_folder() -> Path:
+    """Ray's, on this node."""
+    import ray
+
+    node: Any = ray._private.worker._global_node
+    return Path(node.get_logs_dir_path())
+
+
+def on_node(node_id: str, function: Callable[..., T], *arguments: Any, timeout_s: float) -> T:
+    """`function` is found by its name. A node that lacks Headrace is sent the diagnosis code."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    if node_id == ray.get_runtime_context().get_node_id():
+        return function(*arguments)
+
+    def call(archive: bytes, pickled: bytes) -> bytes:  # nested, so that it travels whole
+        import importlib.util
+        import pickle
+        import sys
+        import tempfile
+
+        with tempfile.NamedTemporaryFile(suffix=".zip") as file:
+            if lacking := importlib.util.find_spec("headrace") is None:
+                file.write(archive)
+                file.flush()
+                sys.path.append(file.name)
+            try:
+                return pickle.dumps(pickle.loads(pickled)())
+            finally:
+                if lacking:  # this worker goes on to run other people's tasks
+                    sys.path.remove(file.name)
+                    for name in [name for name in sys.modules if name.startswith("headrace")]:
+                        del sys.modules[name]
+
+    there: Any = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    task: Any = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(call)
+    reference = task.remote(_archive(), pickle.dumps(functools.partial(function, *arguments)))
+    result: T = pickle.loads(reference.future().result(timeout_s))
+    return result
+
+
+@functools.cache
+def _archive() -> bytes:
+    package, data = Path(__file__).parent.parent, io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in [package / "__init__.py", *package.glob("diagnose/*.py")]:
+            archive.write(path, path.relative_to(package.parent))
+    return data.getvalue()

@@ -1,0 +1,60 @@
+"""Taking off what loggers and launchers put before a line, and learning who wrote it."""
+
+import re
+from dataclasses import dataclass
+
+from headrace.diagnose.redact import without_colours
+
+_PREFIX = re.compile(
+    r"\((?P<process>.{0,100}?\bpid=\d+)(?:, ip=[\w.:]+)?\) ?"  # Ray, vLLM
+    r"|\[(?P<rank>rank\d+)\]: ?|\[(?P<local>default\d+)\]:"  # torch.distributed, torchrun
+    r"|(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]{5,10} [\d:.]{8,15} \[[^\]]*\] ?"  # vLLM
+    r"|\[?(?P<letter>[IWEF])\d{4} [\d:.]+ +(?:\d+ )?[^\]\s]*\] ?"  # glog, torch
+    r"|\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,\d]*(?:Z|[+-][\d:]+)?\]?(?: |$)"
+)
+_LEVELS = {"I": "INFO", "W": "WARNING", "E": "ERROR", "F": "CRITICAL"}
+_REPEATS = re.compile(r" ?\[repeated \d+x across cluster\].*")
+_CLOCK = re.compile(r"\d+(?:[-:.,/]\d+)+")
+_MOST_LEARNT = 64
+_LONGEST_LEARNT = 120
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    process: str
+    """Empty where the line does not say."""
+    level: str | None
+    text: str
+
+
+class Prefixes:
+    """Knows the common prefixes, and learns others from the first line of a traceback."""
+
+    def __init__(self) -> None:
+        self._learnt: dict[re.Pattern[str], str] = {}
+
+    def split(self, raw: str) -> Line:
+        text = _REPEATS.sub("", without_colours(raw)).rstrip()
+        names: list[str] = []
+        level = None
+        while True:
+            if known := _PREFIX.match(text):
+                level = known["level"] or _LEVELS.get(known["letter"]) or level
+                if name := known["process"] or known["rank"] or known["local"]:
+                    names.append(name.replace(" pid=", ", pid ").replace("pid=", "pid "))
+                text = text[known.end() :]
+            elif learnt := next(filter(None, (p.match(text) for p in self._learnt)), None):
+                names.append(self._learnt[learnt.re])
+                text = text[learnt.end() :]
+            else:
+                return Line(" > ".join(filter(None, names)), level, text)
+
+    def learn(self, prefix: str) -> bool:
+        """Expect this prefix again, with any time in it. False if it cannot be one."""
+        stem = prefix.rstrip()
+        if not stem or len(stem) > _LONGEST_LEARNT or len(self._learnt) == _MOST_LEARNT:
+            return False
+        shape = _CLOCK.pattern.join(map(re.escape, _CLOCK.split(stem)))
+        gap = re.escape(prefix[len(stem) :])
+        self._learnt[re.compile(rf"{shape}(?:{gap}|$)")] = _CLOCK.sub("", stem).strip(" :|[]")
+        return True

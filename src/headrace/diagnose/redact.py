@@ -1,0 +1,40 @@
+"""Making text safe to print and to paste into a bug report."""
+
+import os
+import re
+
+_HIDDEN = "[redacted]"
+_SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|KEY|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
+_SHORTEST_SECRET = 8
+# Each keeps its first group, and hides the rest.
+_SECRETS = [
+    re.compile(pattern)
+    for pattern in [
+        r"\b()(?:hf_[A-Za-z0-9]{16,}|(?:sk-|gh[pousr]_|github_pat_|xox[abp]-|wandb_v1_)[\w-]{16,})",
+        r"\b()(?:A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+)",
+        r"(\b(?:Bearer|Basic) +)(?=\S*[\d=])[\w.~+/=-]{8,}",
+        r"(://[^\s/:@]{0,99}:)[^\s/@]{1,199}(?=@)",
+        r"(?i)((?:passw(?:or)?d|secret|(?:api|access|secret|private)[_-]?key)"
+        r"""["']?(?: ?= ?|["']: ?|: (?=\S*\d))["']?)[^\s"',;&)}]{4,}""",
+        r"""(?i)((?:token|signature)["']? ?[=:] ?["']?)(?=[\w.~+/=%-]*\d)[\w.~+/=%-]{12,}""",
+        r"(?i)(--(?:[\w-]{0,20}token|api-key|password) +)[^\s-]\S{7,}",
+        r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY-----).*?(?=-----END|\Z)",
+    ]
+]
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def without_colours(text: str) -> str:
+    return _COLOURS.sub("", text)
+
+
+def redact(text: str) -> str:
+    """Hide tokens and keys, by their shape, by their label, and by this process's environment."""
+    text = _UNPRINTABLE.sub("\ufffd", without_colours(text).replace("\r\n", "\n"))
+    for name, value in list(os.environ.items()):
+        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name):
+            text = text.replace(value, _HIDDEN)
+    for pattern in _SECRETS:
+        text = pattern.sub(rf"\1{_HIDDEN}", text)
+    return text

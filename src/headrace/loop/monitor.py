@@ -1,0 +1,85 @@
+"""The driver's eye on its workers: passes on their warnings, and notices a death at once."""
+
+import contextlib
+import re
+import threading
+import time
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+from headrace.cluster.worker import Worker
+from headrace.diagnose.diagnosis import join
+from headrace.diagnose.failure import Failure, RunError
+from headrace.diagnose.machine import size
+from headrace.errors import InputError
+from headrace.observe.events import Events
+from headrace.supervise import pulse
+from headrace.supervise.station import Activity, Station
+
+_EVERY_S = 0.5
+_REPEAT_AFTER_S = 300
+
+
+class Monitor:
+    def __init__(self, own: Station, waits: Collection[Activity], events: Events) -> None:
+        self.workers: list[Worker[Any]] = []
+        self.first_error: InputError | RunError | None = None
+        """Later ones most likely follow from it."""
+        self.on_error: Callable[[Exception], None] = lambda error: None
+        self._own = own
+        self._waits = waits
+        self._events = events
+        self._memory: dict[str, int] = {}
+        self._quiet_until: dict[str, float] = {}
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
+        self._thread.start()
+
+    def with_memory_use(self, failure: Failure) -> Failure:
+        if failure.kind != "host_memory":
+            return failure
+        use = ", ".join(f"{name} {size(count)}" for name, count in self._memory.items() if count)
+        return replace(failure, evidence=join(failure.evidence, use and f"last seen in use: {use}"))
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._closing.wait(_EVERY_S):
+            with contextlib.suppress(OSError):  # a full disk is the main thread's to report
+                self._check()
+
+    def _check(self) -> None:
+        reports = {"driver": self._own.report()}
+        for worker in list(self.workers):
+            if report := worker.report():
+                reports[worker.name] = report
+            if (error := worker.error) and not self.first_error:
+                self.first_error = error
+                self.on_error(error)
+                if isinstance(error, RunError) and not self._is_waiting():
+                    message = f"{error.failure.summary}: {error.failure.cause or 'cause unknown'}"
+                    self._events.incident("worker_failed", message, worker.name)
+        for name, report in reports.items():
+            self._memory[name] = report.memory
+            for notice in report.notices:
+                waiter = ""
+                if name != "driver" and self._is_waiting():
+                    waiter = f"\nthe driver is {self._own.gauge.activity.name}"
+                self._events.incident("stall", notice + waiter, name, repeat=self._is_news(notice))
+        # A worker at work has a deadline of its own, so the wait for it needs none.
+        at_work = any(report.watched for name, report in reports.items() if name != "driver")
+        if at_work and self._is_waiting():
+            pulse.beat()
+
+    def _is_news(self, notice: str) -> bool:
+        """A slow reward would otherwise warn at every call."""
+        topic, now = re.sub(r"\d+", "", notice.partition("\n")[0]), time.monotonic()
+        if news := now >= self._quiet_until.get(topic, 0):
+            self._quiet_until[topic] = now + _REPEAT_AFTER_S
+        return news
+
+    def _is_waiting(self) -> bool:
+        return self._own.gauge.activity in self._waits

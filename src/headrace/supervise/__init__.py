@@ -1,0 +1,1 @@
+"""Watching a process from outside it: hangs, deaths, orphans. Loads neither torch nor Ray."""
