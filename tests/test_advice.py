@@ -39,6 +39,11 @@ CASES = [
     ("OSError: AF_UNIX path length cannot exceed 107 bytes", "RAY_TMPDIR"),
     ("DistBackendError: NCCL WARN Duplicate GPU detected", "first warning"),
     ("DistBackendError: NCCL error: unhandled system error", "NCCL_DEBUG=WARN"),
+    ("c10::DistBackendError: Watchdog caught collective operation timeout", "only waited"),
+    ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED", "the GPU's memory"),
+    ("RuntimeError: unable to write to file </torch_1_2>: No space left on device", "--shm-size"),
+    ("HTTPError: 401 Client Error for url: https://huggingface.co/a/b", "HF_TOKEN"),
+    ("SIGTERM: JOB 7 ON n1 CANCELLED AT noon DUE TO TIME LIMIT", "--time"),
     ("SIGBUS: Bus error", "/dev/shm"),
     ("SIGILL: Illegal instruction", "this CPU lacks"),
     ("SIGSEGV: Segmentation fault", "native code"),
@@ -54,6 +59,18 @@ def advised(text, **context):
 @pytest.mark.parametrize(("text", "fix"), CASES)
 def test_the_fix(text, fix):
     assert fix in advised(text, engine_args="llm.engine_args.").fix
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "FileNotFoundError: No such file or directory: '/dev/shm/model/config.json'",
+        "OutOfResources: out of resource: shared memory, Required: 131072, so the launch fails",
+        "HTTPError: 401 Client Error: Unauthorized for url: https://grader.example/v1",
+    ],
+)
+def test_a_fault_that_only_looks_like_a_known_one_gets_no_advice(text):
+    assert advised(text).fix is None
 
 
 def test_every_rule_has_a_case():
@@ -94,6 +111,13 @@ SECRET = "a1B2" * 6
         f"{{'WANDB_API_KEY': '{SECRET}'}}",
         f"login(token='{SECRET}')",
         f"AWS_SECRET_ACCESS_KEY={SECRET}",
+        f"WANDB_KEY={SECRET}",
+        f"wandb login {SECRET}",
+        f"Authorization: token {SECRET}",
+        f"https://{SECRET}@example.org/repo",
+        f"https://example.org/blob?sig={SECRET}",
+        f'{{\\"api_key\\": \\"{SECRET}\\"}}',
+        f"ray start --redis-password {SECRET}",
         f"serve --api-key {SECRET}",
         f"-----BEGIN RSA PRIVATE KEY-----\n{SECRET}\n-----END",
     ],
@@ -110,6 +134,7 @@ def test_secrets_are_in_no_part_of_a_record(text):
         "max_new_tokens=123456789012345",
         "eos_token='<|im_end|>'",
         "KeyError: 'token'",
+        "missing key: model.layers.0.self_attn.q_proj.weight",
         "Basic configuration is missing",
         "http://127.0.0.1:8265/api",
     ],

@@ -79,15 +79,17 @@ RULES = [
     Rule(
         "gpu_memory",
         r"(?:CUDA|HIP|MPS backend)(?: error:)? out of memory|Cuda failure.*out of memory"
-        r"|Failed to CUDA \w*alloc",
+        r"|Failed to CUDA \w*alloc|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED",
         "the GPU's memory ran out: use smaller micro-batches or buffers, shorter sequences, or "
         "give an engine on the same GPU less of it",
         machine.gpu_holders,
     ),
     Rule(
         "shared_memory",
-        r"(?is)(?:/dev/shm|shared memory).*(?:no space|fail|error)|(?:fail|error).*/dev/shm"
-        r"|insufficient shared memory|no space.*/dev/shm",
+        r"(?is)(?:/dev/shm|shared memory|</torch_).{0,200}no space|no space.{0,200}/dev/shm"
+        r"|(?:fail|error).{0,200}(?:/dev/shm/nccl|shared memory segment)"
+        r"|(?:fail\w*|unable) to (?:extend|allocate|write).{0,80}(?:/dev/shm|shared memory)"
+        r"|(?:insufficient|out of) shared memory",
         _SHARED_MEMORY,
         machine.shared_memory,
     ),
@@ -133,7 +135,7 @@ RULES = [
     ),
     Rule(
         "model_access",
-        r"GatedRepoError|gated repo|401 Client Error",
+        r"GatedRepoError|gated repo|401 Client Error(?s:.{0,300})(?:huggingface|hf)\.co",
         "accept the model's terms on the hub, and give the workers HF_TOKEN too",
     ),
     Rule("import", r"ModuleNotFoundError: No module named ('[^']+')", _install),
@@ -146,6 +148,12 @@ RULES = [
         "nccl",
         r"NCCL WARN",
         "act on NCCL's first warning, above: its later errors only follow from that",
+    ),
+    Rule(
+        "nccl",
+        r"Watchdog caught collective operation timeout",
+        "this rank only waited: find the rank that did not join the collective, and whether it "
+        "died, hung or took another branch",
     ),
     Rule(
         "nccl",
@@ -169,6 +177,7 @@ RULES = [
         "native code crashed: check that the library it was in was built for these versions of "
         "Python, torch and CUDA",
     ),
+    Rule("signal", r"DUE TO TIME LIMIT", "ask SLURM for more time (--time), and resume"),
     Rule(
         "signal",
         r"^SIG(?:KILL|TERM)",

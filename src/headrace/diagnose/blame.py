@@ -3,14 +3,20 @@
 from collections.abc import Callable, Sequence
 
 from headrace.diagnose.advice import has_rule
-from headrace.diagnose.findings import Finding, Weight, is_general
+from headrace.diagnose.findings import Finding, Weight, is_general, reported_signal
+from headrace.diagnose.scan import Scan
+from headrace.diagnose.tracebacks import shows_progress
 
 NEAR = 16_384
 """Failures within this many bytes of log belong to one event."""
 
 
-def final_failure(findings: Sequence[Finding]) -> Finding | None:
+def final_failure(scan: Scan) -> Finding | None:
     """The last one that the log does not show being survived."""
+    findings = scan.findings
+    # A worker may log an error and never write again, while the job goes on and on.
+    if any(map(shows_progress, scan.tail.splitlines())):
+        findings = [f for f in findings if f.weight > Weight.LOGGED or scan.size - f.end < NEAR]
     return _latest(findings, lambda each: each.weight is Weight.FATAL or not each.survived)
 
 
@@ -37,6 +43,13 @@ def blame_death(findings: Sequence[Finding], size: int) -> Finding | None:
     return blame(findings, last) if last and size - last.end < NEAR else None
 
 
+def signal_behind(findings: Sequence[Finding], messenger: Finding) -> str | None:
+    """The signal that ended a child, by this messenger's word or that of one just before it."""
+    before = [f for f in findings if 0 < messenger.start - f.end < NEAR and not f.survived]
+    causes = (cause for each in (messenger, *before) for cause in each.causes)
+    return next(filter(None, map(reported_signal, causes)), None)
+
+
 def _latest(findings: Sequence[Finding], test: Callable[[Finding], bool]) -> Finding | None:
     serious = (each for each in reversed(findings) if each.weight is not Weight.HARMLESS)
     return next(filter(test, serious), None)
@@ -44,7 +57,14 @@ def _latest(findings: Sequence[Finding], test: Callable[[Finding], bool]) -> Fin
 
 def _led_to(first: Finding, second: Finding) -> bool:
     close = second.start - first.end < NEAR and not first.survived
+    if first.weight is Weight.LIKELY and not first.in_thread and _is_teardown(second):
+        return close
     if first.weight is not Weight.FATAL:
         return close and first.weight > second.weight
     vague = is_general(second.cause) and not has_rule(second.cause)
     return close or ((vague or second.weight is Weight.LOGGED) and second.start < float("inf"))
+
+
+def _is_teardown(finding: Finding) -> bool:
+    """As a script dies, its threads often raise, and its native code often aborts."""
+    return finding.in_thread or finding.cause.type == "SIGABRT" or "::" in finding.cause.type

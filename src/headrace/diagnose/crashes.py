@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-_SIGNALS = {
+SIGNALS = {
     "Segmentation fault": "SIGSEGV",
     "Aborted": "SIGABRT",
     "Bus error": "SIGBUS",
@@ -12,7 +12,8 @@ _SIGNALS = {
     "Floating-point exception": "SIGFPE",
     "Killed": "SIGKILL",
 }
-_SPELT = "|".join(_SIGNALS)
+_SPELT = "|".join(SIGNALS)
+_SHELL = r"(?:line \d+: +\d+ |\[\d+\][+-]? +(?:\d+ )?|\btasks? [\d,-]+: )"  # bash, srun
 
 # (words to search a large log for, pattern, type). A pattern's groups may give `type` and
 # `message`; the message is otherwise the whole line.
@@ -20,18 +21,27 @@ _FATAL = [
     ("Fatal Python error", rf"Fatal Python error: (?P<message>(?P<type>{_SPELT})|.*)", "SIGABRT"),
     (" received at time=", r"\*\*\* (?P<type>SIG(?:SEGV|ABRT|BUS|ILL|FPE)) received at time=", ""),
     ("terminate called after", r"terminate called after throwing .*? '(?P<type>[^']+)'", ""),
-    (None, rf"^(?:.*\b\d+ )?(?P<type>{_SPELT})(?: +\(core dumped\)|  +\S|$)", ""),
-    (None, r"(?P<message>Check failed: .*|Assertion `.*' failed.*)", "SIGABRT"),
+    (None, rf"(?:^|{_SHELL})(?P<type>{_SPELT})(?: +\(core dumped\)|  +\S|$)", ""),
+    (None, r"(?:^|\.(?:cc|cpp|cu|h):\d+\b.{0,300}?)(?P<message>Check failed: .*)", "SIGABRT"),
+    (None, r"(?P<message>Assertion `[^`]*' failed.*)", "SIGABRT"),
+    (None, r"(?P<message>failed \(exitcode: -\d+\) local_rank: \d+)", "ChildFailedError"),
+    (
+        None,
+        r"\*\*\* (?P<message>(?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+ DUE TO [^*]*\w)",
+        "SIGTERM",
+    ),
     (None, r"(?P<message>libgomp: Thread creation failed.*)", "SystemExit"),
-    (None, r"Out of memory: Killed process|Detected \d+ oom[-_]kill event|OOMKilled", "SIGKILL"),
+    (None, r"Out of memory: Killed process|Detected \d+ oom[-_]kill event", "SIGKILL"),
+    (None, r"OOMKilled(?!\W*(?i:false))", "SIGKILL"),
     (
         "due to memory pressure",
-        r"(?P<message>[1-9]\d* Workers .* killed due to memory pressure[^,]*)",
+        r"(?P<message>\b[1-9]\d* Workers .{0,40} killed due to memory pressure[^,]*)",
         "OutOfMemoryError",
     ),
 ]
 _COMPILED = [(re.compile(pattern), name) for _, pattern, name in _FATAL]
 _ANY = re.compile("|".join(re.sub(r"\(\?P<\w+>", "(?:", pattern) for _, pattern, _ in _FATAL))
+_PLAIN_WORDS = re.compile(r"Killed|Aborted|Check failed: ")
 
 MARKERS = [marker for marker, _, _ in _FATAL if marker]
 
@@ -40,6 +50,8 @@ MARKERS = [marker for marker, _, _ in _FATAL if marker]
 class Crash:
     type: str
     message: str
+    certain: bool
+    """False where the line might as well be the program's own words."""
 
 
 def crash_in(text: str) -> Crash | None:
@@ -49,5 +61,7 @@ def crash_in(text: str) -> Crash | None:
         if match := pattern.search(text):
             parts = match.groupdict()
             name = parts.get("type") or default
-            return Crash(_SIGNALS.get(name, name), parts.get("message") or text.strip())
+            message = parts.get("message") or text.strip()
+            certain = "core dumped" in text or not _PLAIN_WORDS.match(text)
+            return Crash(SIGNALS.get(name, name), message, certain)
     return None

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from headrace.diagnose.advice import ENGINE, find_rule
-from headrace.diagnose.blame import blame, blame_death, final_failure
+from headrace.diagnose.blame import blame, blame_death, final_failure, signal_behind
 from headrace.diagnose.failure import Cause, Failure, shorten
-from headrace.diagnose.findings import Finding, Weight, reported_signal
+from headrace.diagnose.findings import Finding, Weight
 from headrace.diagnose.machine import size
 from headrace.diagnose.scan import Scan, scan_file
 
@@ -63,7 +63,7 @@ def diagnose(
     )
     cause, last = blamed.cause, (raised or final).causes[-1]
     if not blamed.telling:
-        if not (name := next(filter(None, map(reported_signal, blamed.causes)), None)):
+        if not (name := signal_behind(scan.findings, blamed)):
             return _unknown(scans, blamed)
         cause = Cause(name, "a child process was killed")
     seen = [f"then {brief(last)}"] if brief(last) != brief(cause) else []
@@ -138,7 +138,7 @@ def _verdict(
         fresh = time.time() - scan.modified < _FRESH_S
         final: Finding | None = replace(raised, start=scan.size if fresh else float("inf"))
     else:
-        final = final_failure(scan.findings)
+        final = final_failure(scan)
     return (blame(scan.findings, final), final, scan) if final else None
 
 

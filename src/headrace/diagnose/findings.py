@@ -5,6 +5,7 @@ import signal
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from headrace.diagnose.crashes import SIGNALS
 from headrace.diagnose.failure import Cause
 
 # These report that something failed elsewhere, or only that something stopped.
@@ -20,11 +21,12 @@ _ENDED = r"(?:died|dead|exit|failed|failure|terminated|killed|crash|closed|lost|
 _MESSENGER_WORDS = re.compile(
     rf"{_OTHER}.{{0,60}}?\b{_ENDED}|root cause|(?:see|check) .{{0,30}}(?:above|logs?\b)"
     r"|(?:reset|closed) by (?:remote )?peer|collective operation timeout|remote process"
-    r"|exit(?:ed)? (?:with )?code",
+    r"|exit(?:ed)? (?:with )?code|^cancell?ed$",
     re.IGNORECASE,
 )
 _GENERAL_TYPES = {"RuntimeError", "Exception", "DistBackendError", "TimeoutError"}
 _NAMED_SIGNAL = re.compile(r"(?:died with <Signals\.|[Ss]ignal:? (?:\d+ \()?)(SIG[A-Z]+)")
+_SPELT_SIGNAL = re.compile(rf"signal: ({'|'.join(SIGNALS)})")
 _NEGATIVE_STATUS = re.compile(
     r"(?:exit ?(?:code|status)|return ?code|proc\(s\): \{.*?')\W{1,4}?-(\d+)"
 )
@@ -61,6 +63,10 @@ class Finding:
     def telling(self) -> bool:
         return not is_messenger(self.cause)
 
+    @property
+    def in_thread(self) -> bool:
+        return "in _bootstrap_inner" in (self.causes[-1].traceback or "")
+
 
 def is_general(cause: Cause) -> bool:
     """Whether it is of a type that programs raise when something under them has failed."""
@@ -84,5 +90,7 @@ def reported_signal(cause: Cause) -> str | None:
     """The signal that a messenger says ended a child."""
     if named := _NAMED_SIGNAL.search(cause.message):
         return named[1]
+    if spelt := _SPELT_SIGNAL.search(cause.message):
+        return SIGNALS[spelt[1]]
     status = _NEGATIVE_STATUS.search(cause.message)
     return signal_name(int(status[1])) if status and int(status[1]) > 1 else None

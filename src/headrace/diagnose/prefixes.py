@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from headrace.diagnose.redact import without_colours
 
+BAR = re.compile(r"\| *(\d+/\d+) \[")
+"""A progress bar, and its count."""
+
 _PREFIX = re.compile(
     r"\((?P<process>.{0,100}?\bpid=\d+)(?:, ip=[\w.:]+)?\) ?"  # Ray, vLLM
     r"|\[(?P<rank>rank\d+)\]: ?|\[(?P<local>default\d+)\]:"  # torch.distributed, torchrun
@@ -53,6 +56,8 @@ class Prefixes:
         """Expect this prefix again, with any time in it. False if it cannot be one."""
         stem = prefix.rstrip()
         if not stem or len(stem) > _LONGEST_LEARNT or len(self._learnt) == _MOST_LEARNT:
+            return False
+        if BAR.search(stem):  # it only left its line unfinished
             return False
         shape = _CLOCK.pattern.join(map(re.escape, _CLOCK.split(stem)))
         gap = re.escape(prefix[len(stem) :])

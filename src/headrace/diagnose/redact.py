@@ -6,18 +6,25 @@ import re
 _HIDDEN = "[redacted]"
 _SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|KEY|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
 _SHORTEST_SECRET = 8
+_QUOTE = r"""(?:\\?["'])?"""  # escaped, where JSON is quoted
 # Each keeps its first group, and hides the rest.
 _SECRETS = [
     re.compile(pattern)
     for pattern in [
-        r"\b()(?:hf_[A-Za-z0-9]{16,}|(?:sk-|gh[pousr]_|github_pat_|xox[abp]-|wandb_v1_)[\w-]{16,})",
-        r"\b()(?:A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+)",
-        r"(\b(?:Bearer|Basic) +)(?=\S*[\d=])[\w.~+/=-]{8,}",
+        r"\b()(?:hf_[A-Za-z0-9]{16,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,})",
+        r"\b()(?:sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|wandb_v1_)[\w-]{16,}",
+        r"(?<![\w-])()eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+",
+        r"(\b(?:Bearer|Basic|Authorization: [Tt]oken) +)(?=\S{0,99}[\d=])[\w.~+/=-]{8,}",
+        r"(://)[\w-]{20,199}(?=@)",
         r"(://[^\s/:@]{0,99}:)[^\s/@]{1,199}(?=@)",
         r"(?i)((?:passw(?:or)?d|secret|(?:api|access|secret|private)[_-]?key)"
-        r"""["']?(?: ?= ?|["']: ?|: (?=\S*\d))["']?)[^\s"',;&)}]{4,}""",
-        r"""(?i)((?:token|signature)["']? ?[=:] ?["']?)(?=[\w.~+/=%-]*\d)[\w.~+/=%-]{12,}""",
-        r"(?i)(--(?:[\w-]{0,20}token|api-key|password) +)[^\s-]\S{7,}",
+        rf"""{_QUOTE}(?: ?= ?|["']: ?|: (?=\S{{0,99}}\d|\S{{12,99}}(?:\n|$))){_QUOTE})"""
+        r"""[^\s"',;&)}]{4,}""",
+        rf"(?i)((?:token|signature|\bsig){_QUOTE} ?[=:] ?{_QUOTE})"
+        r"(?=[\w.~+/=%-]{0,99}\d)[\w.~+/=%-]{12,}",
+        # Most keys are no secret, so this one must look random as well.
+        rf"(?i)(key{_QUOTE} ?[=:] ?{_QUOTE}|wandb login +)(?=[a-z]{{0,99}}\d)[a-z\d]{{24,}}",
+        r"(?i)(--[\w-]{0,20}(?:token|api[_-]key|password|secret) +)[^\s-]\S{7,}",
         r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY-----).*?(?=-----END|\Z)",
     ]
 ]

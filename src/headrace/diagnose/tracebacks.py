@@ -8,11 +8,11 @@ from enum import Enum, auto
 from headrace.diagnose.crashes import Crash, crash_in
 from headrace.diagnose.failure import FRAME, Cause
 from headrace.diagnose.findings import Finding, Weight
-from headrace.diagnose.prefixes import Line
+from headrace.diagnose.prefixes import BAR, Line
 
 HEADER = re.compile(
     r"(?:\+ Exception Group |Original )?Traceback \(most recent call last\)"
-    r"|ray::\S+\(\) \(pid=\d+"  # Ray writes this in its place
+    r"|ray::\S{1,200}\(\) \(pid=\d+"  # Ray writes this in its place
 )
 _LINK = re.compile(r"During handling of the above|The above exception was the direct cause")
 _EXCEPTION = re.compile(
@@ -25,11 +25,17 @@ _GOES_ON = re.compile(r"\s|nccl\w+Error|Last error")
 _PROGRESS = re.compile(
     r"\bINFO\b|(?i:\b(?:step|epoch|iter\w*|loss|reward|ready|started|finished|done)\b|it/s)"
 )
+# What trackers, launchers and job scripts say after a death, too.
+_LAST_WORDS = re.compile(
+    r"(?i)^wandb:|\b(?:shut(?:ting)? ?down|clean(?:ing)? ?up|exiting|terminating)\b"
+    r"|\bjob\b.{0,40}\b(?:failed|finished|done)\b"
+)
+_RICH_FRAME = re.compile(r"^│ (\S+):(\d+) in (\S+) *│$")
 _SAYS_HARMLESS = re.compile(r"Exception ignored|Logging error|Error in atexit")
 _SAYS_HANDLED = re.compile(r"(?i)\bwarn|retry|fall(?:ing)? ?back|ignor|continuing|non-?fatal")
 _SAYS_FATAL = re.compile(
     r"(?i)(?<!non-)(?<!non)fatal|failed to start|hit an exception|creation task"
-    r"|un(?:caught|handled)"
+    r"|un(?:caught|handled)|Error executing job"
 )
 _PROCESS_TITLE = re.compile(r"Process (\S+):$")
 _MOST_FRAME_LINES = 200
@@ -56,7 +62,7 @@ class Reader:
         """Where in the chain the next cause goes."""
         self._linked = self._nested = self._in_group = False
         self._lines: list[str] = []
-        self._title = self._previous = ""
+        self._title = self._previous = self._bar = ""
         self._level: str | None = None
 
     def read(self, line: Line, offset: int) -> None:
@@ -65,13 +71,13 @@ class Reader:
             text = text[gutter.end() :]
         if not text:
             return
-        before = self._state
+        before, redrawn = self._state, self._redraws_bar(text)
         if self._take(text, line.level, offset):
             if self._state is not _State.FRAMES or before is _State.FRAMES:
                 self._finding.end = offset
         elif self._state is not _State.FRAMES:
             self.rest()
-            if line.level == "INFO" or _PROGRESS.search(text):
+            if not redrawn and shows_progress(text, line.level):
                 while self._recent:
                     self._recent.pop().survived = True
         self._previous = text
@@ -80,6 +86,13 @@ class Reader:
         """What comes next is not part of what came before."""
         self._state = _State.BETWEEN
         self._linked = self._nested = self._in_group = False
+
+    def _redraws_bar(self, text: str) -> bool:
+        """A progress bar is drawn once more, where it stood, as its process dies."""
+        if not (bar := BAR.search(text)):
+            return False
+        last, self._bar = self._bar, bar[1]
+        return last == self._bar
 
     def _take(self, text: str, level: str | None, offset: int) -> bool:
         if self._state is _State.FRAMES and self._take_frame(text, level):
@@ -95,7 +108,7 @@ class Reader:
         elif self._state is _State.MESSAGE and self._continues(text, level):
             cause = self._finding.causes[self._at - 1]
             self._amend(message=f"{cause.message}\n{text}".strip())
-        elif crash := crash_in(text):
+        elif (crash := crash_in(text)) and (crash.certain or not _is_mild(level)):
             self._crash(crash, text, offset)
         elif self._state is _State.CRASH:
             return self._take_stack(text)
@@ -109,12 +122,13 @@ class Reader:
     def _take_frame(self, text: str, level: str | None) -> bool:
         if level != self._level:  # another logger's line, in between
             return False
-        if text[0] in " \t│╰" and not HEADER.search(text) and not _NEXT_MEMBER.match(text):
+        indented = text.startswith((" ", "\t", "│", "╰", "> File"))  # Python, Rich, loguru
+        if indented and not HEADER.search(text) and not _NEXT_MEMBER.match(text):
             if len(self._lines) == _MOST_FRAME_LINES:
                 del self._lines[_MOST_FRAME_LINES // 2]
-            self._lines.append(text)
+            self._lines.append(_RICH_FRAME.sub(r'  File "\1", line \2, in \3', text))
             return True
-        if len(self._lines) < 2 or not (cause := _exception_in(text, framed=True)):
+        if not (cause := _exception_in(text, framed=len(self._lines) > 1)):
             return False
         if not self._nested:
             self._finding.weight = _weigh(self._lines, self._title, self._level, self._process)
@@ -176,11 +190,13 @@ class Reader:
     def _crash(self, crash: Crash, text: str, offset: int) -> None:
         # A C++ exception, Ray's handler and Python's all report the same death in turn.
         if self._state is not _State.CRASH:
-            self._begin(offset, Weight.FATAL)
+            self._begin(offset, Weight.LIKELY)
             self._add(Cause(crash.type, crash.message))
             self._state, self._lines = _State.CRASH, []
         elif self._finding.causes[0].type == crash.type and "Fatal Python" in text:
             self._amend(message=crash.message)
+        if crash.certain:
+            self._finding.weight = Weight.FATAL
 
     def _take_stack(self, text: str) -> bool:
         if (what := text.partition("what():")[2]) and not self._lines:
@@ -200,6 +216,10 @@ class Reader:
         return True
 
 
+def shows_progress(text: str, level: str | None = None) -> bool:
+    return (level == "INFO" or bool(_PROGRESS.search(text))) and not _LAST_WORDS.search(text)
+
+
 def _exception_in(text: str, *, framed: bool) -> Cause | None:
     """After frames, any name that could be a class; alone, only the usual ones with a message."""
     if not (match := _EXCEPTION.fullmatch(text)):
@@ -211,7 +231,8 @@ def _exception_in(text: str, *, framed: bool) -> Cause | None:
         classy = name.lstrip("_")[:1].isupper() and not name.isupper() and "Warning" not in name
         plausible = usual or match["module"] or (classy and (match["colon"] or capitals > 1))
     else:
-        plausible = usual and name != "Error" and any(map(str.isalpha, message))
+        metric = re.match(r"\d+\.\d+(?!\S)", message)  # MeanSquaredError: 0.25 (best)
+        plausible = usual and name != "Error" and not metric and any(map(str.isalpha, message))
     return Cause(name, message) if plausible else None
 
 
