@@ -9,7 +9,7 @@ from headrace.diagnose.redact import redact
 from headrace.diagnose.scan import scan_text
 
 PROGRESS = "".join(f"step {n} loss 0.{n}\n" for n in range(5))
-BAR = "\rEpoch 1: 20%|## | {}/10 [00:01<00:09, 1.0it/s]"
+BAR = "\r 20%|## | {}/10 [00:01<00:09, 1.0it/s]"
 MINE = "KeyError: 'reward'"
 
 

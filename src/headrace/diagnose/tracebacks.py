@@ -182,7 +182,8 @@ class Reader:
     def _continues(self, text: str, level: str | None) -> bool:
         """Nothing marks a message's end, so only lines that plainly belong to it are taken."""
         cause = self._finding.causes[self._at - 1]
-        if cause.message.count("\n") >= _MOST_MESSAGE_LINES or _PROCESS_TITLE.match(text):
+        foreign = _PROCESS_TITLE.match(text) or BAR.search(text)
+        if foreign or cause.message.count("\n") >= _MOST_MESSAGE_LINES:
             return False
         promised = cause.message.endswith((":", '"""')) or self._previous.endswith(f"{cause.type}:")
         return promised or bool(_GOES_ON.match(text)) or (bool(level) and level == self._level)
