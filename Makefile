@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-old-ray test-gpu bench-llm scorecard docs
+.PHONY: install demo lint test test-old-ray test-gpu bench-llm bench-gym scorecard docs
 
 install: .venv/.installed
 
@@ -42,6 +42,14 @@ bench-llm: install .venv-trl/.installed
 .venv-trl/.installed: benchmarks/llm/requirements.txt
 	$(PYTHON) -m venv .venv-trl
 	.venv-trl/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+bench-gym: install .venv-gym-peers/.installed
+	$(BIN)/python benchmarks/gym/bench.py --peer .venv-gym-peers/bin/python $(ARGS)
+
+.venv-gym-peers/.installed: benchmarks/gym/requirements.txt
+	$(PYTHON) -m venv .venv-gym-peers
+	.venv-gym-peers/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
 scorecard: install

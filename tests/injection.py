@@ -48,6 +48,7 @@ def supervised(make, folder, said=lambda message: None, deadline_s=DEADLINE_S, *
     """A worker under the same watch as in a run."""
     # Imported here, as `make test-old-ray` has only what `explain` needs.
     from headrace.cluster.actors import ActorWorker
+    from headrace.cluster.placement import Claim
     from headrace.cluster.worker import Job
     from headrace.config.deadlines import DeadlinesConfig
     from headrace.loop.supervision import Supervision
@@ -61,7 +62,7 @@ def supervised(make, folder, said=lambda message: None, deadline_s=DEADLINE_S, *
         doing = supervision.activities
         job = Job("rollout-0", make, doing.starting, doing.generating)
         options = {"log": supervision.logs / "rollout-0.0.log", "environment": {}} | options
-        worker = stack.enter_context(closing(ActorWorker(job, cpus=0, gpus=0, **options)))
+        worker = stack.enter_context(closing(ActorWorker(job, claim=Claim(0, 0), **options)))
         supervision.monitor.workers.append(worker)
         with (
             supervision.watching(doing.between_phases),

@@ -21,7 +21,7 @@ def load(tmp_path):
 
 @pytest.mark.parametrize("name", recipes())
 def test_every_recipe_loads_and_survives_a_round_trip(name, tmp_path):
-    config = Config.load(name, ["llm.data=rows.jsonl"])
+    config = Config.load(name, ["llm.data=rows.jsonl"] if name == "gsm8k" else [])
     (tmp_path / "config.toml").write_text(to_toml(config))
     assert Config.load(tmp_path / "config.toml") == config
 
@@ -69,7 +69,7 @@ def test_a_file_saved_on_windows(load, encoding):
         ("lr = 1e-5", "", r"did you mean learner.lr\?"),
         ("steps = 3", "", r"did you mean steps\?"),
         ("", "rollout.max_stalenes=2", r"^rollout.max_stalenes=2: .* rollout.max_staleness\?"),
-        ("", "workers=0", r"rollout.workers or learner.workers\?"),
+        ("", "workers=0", r"rollout.workers or learner.workers or eval.workers\?"),
         ("", "llm.engine_args.max_seqs=2", r"llm.engine_args.max_num_seqs\?"),
         (
             "group_size = 1",

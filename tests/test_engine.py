@@ -5,10 +5,9 @@ import torch
 
 import tiny
 from headrace import InputError, RunError
-from headrace.cluster.weights import Weights
+from headrace.cluster.weights import Weights, fingerprint
 from headrace.llm.engines.batched import BatchedDecoder
 from headrace.llm.engines.sampling import sample
-from headrace.llm.fingerprint import fingerprint
 from headrace.llm.types import Request
 
 PROMPTS = [[1, 5, 6], [1, 5, 6, 7, 8, 9, 10, 11, 12], [1], [1, *range(3, 40)] * 4]

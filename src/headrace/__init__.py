@@ -8,9 +8,11 @@ if TYPE_CHECKING:
     from headrace.diagnose.explain import explain
     from headrace.diagnose.failure import RunError
     from headrace.errors import InputError
+    from headrace.gym.policy import load_policy
     from headrace.trainer import Trainer
+    from headrace.tuning import trainable
 
-__all__ = ["Config", "InputError", "RunError", "Trainer", "explain"]
+__all__ = ["Config", "InputError", "RunError", "Trainer", "explain", "load_policy", "trainable"]
 
 # Loaded on first use: every reward process imports this package, and must start at once.
 _HOMES = {
@@ -19,6 +21,8 @@ _HOMES = {
     "RunError": "headrace.diagnose.failure",
     "Trainer": "headrace.trainer",
     "explain": "headrace.diagnose.explain",
+    "load_policy": "headrace.gym.policy",
+    "trainable": "headrace.tuning",
 }
 
 

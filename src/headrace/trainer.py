@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Self
 from headrace.config import Config
 from headrace.config.root import resolved, to_toml
 from headrace.errors import InputError
-from headrace.llm.task import check_task
 from headrace.loop import rundir
 from headrace.observe.events import Events, Phase
 from headrace.observe.progress import Progress
 from headrace.posix import prefer_huge_pages
 from headrace.supervise.ward import Stuck
+from headrace.workloads import check_job
 
 if TYPE_CHECKING:
     from headrace.loop.loop import Loop
@@ -32,16 +32,15 @@ class Trainer:
         self.config = config = resolved(config)
         self.out = (Path(out).expanduser() if out else rundir.unused_name()).absolute()
         rundir.check_unused(self.out)
-        task = check_task(config)
+        make_workload = check_job(config)
         prefer_huge_pages()
         with ExitStack() as stack:
             self._progress = stack.enter_context(closing(Progress(config.steps)))
             # Imported only now: torch takes seconds, and most mistakes are found without it.
-            from headrace.llm.workload import LLMWorkload
             from headrace.loop.loop import Loop
             from headrace.loop.supervision import Supervision
 
-            workload = LLMWorkload(config, task)
+            workload = make_workload()
             existed = self.out.exists()
             rundir.create(self.out, to_toml(config))
             self._progress.say(f"run directory: {self.out}")
@@ -64,7 +63,7 @@ class Trainer:
             self._stack = stack.pop_all()
 
     def step(self) -> dict[str, float]:
-        """Train one step, and return its line of `metrics.jsonl`."""
+        """Train one step, and return its metrics, with any evaluation that ended meanwhile."""
         with self._running() as loop:
             return loop.step()
 

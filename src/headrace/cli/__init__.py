@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from headrace.cli.eval import evaluate
 from headrace.cli.train import train
 from headrace.cli.why import why
 from headrace.diagnose.failure import RunError
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 app.command()(train)
 app.command()(why)
+app.command("eval")(evaluate)
 
 
 def _print_version(asked: bool) -> None:

@@ -14,6 +14,7 @@ import cloudpickle
 import ray
 
 from headrace.cluster.deaths import translate
+from headrace.cluster.placement import Claim
 from headrace.cluster.shell import Shell, Whereabouts
 from headrace.cluster.worker import Job, Place, R, T
 from headrace.diagnose.diagnosis import within
@@ -25,25 +26,13 @@ from headrace.supervise.station import Activity, Report, Station
 _CLOSE_TIMEOUT_S = 2
 _SILENCE_S = 1.5
 _ASKING_THE_NODE_S = 10
-_SMALLEST_SHARE = 1e-4  # Ray's resolution
-
-
-def cpus_per_actor(actors: int, gpus: float) -> float:
-    """A CPU each, or an equal share where there are more actors than CPUs."""
-    total = ray.cluster_resources()
-    if gpus > total.get("GPU", 0) + 1e-9:
-        raise InputError(
-            f"gpus_per_worker asks for {gpus:g} GPU(s) in all, and Ray has "
-            f"{total.get('GPU', 0):g}; lower it, or use fewer workers"
-        )
-    share = total.get("CPU", 0) / actors
-    return 1.0 if share >= 1 or share == 0 else float(share // _SMALLEST_SHARE * _SMALLEST_SHARE)
 
 
 class ActorWorker(Generic[R]):
     def __init__(
-        self, job: Job[R], log: Path, *, cpus: float, gpus: float, environment: Mapping[str, str]
+        self, job: Job[R], log: Path, claim: Claim, environment: Mapping[str, str]
     ) -> None:
+        cpus, gpus = claim.cpus, claim.gpus
         self.name = job.name
         self.error: InputError | RunError | None = None
         self._working = job.working
@@ -58,7 +47,7 @@ class ActorWorker(Generic[R]):
         self._asking_the_node = False
         self._closed = False
         shell: Any = ray.remote(Shell)
-        options = shell.options(num_cpus=cpus, num_gpus=gpus)
+        options = shell.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=claim.strategy)
         self._actor = options.remote(job.name, str(log), job.starting, job.working)
         self._placed: Future[Whereabouts] = self._watch(self._actor.whereabouts.remote())
         self._placed.add_done_callback(self._note_whereabouts)

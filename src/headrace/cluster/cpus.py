@@ -41,6 +41,9 @@ class Threads:
     alone: int
     """While the other of the two is idle."""
 
+    def at_most(self, limit: int | None) -> "Threads":
+        return Threads(min(self.shared, limit), min(self.alone, limit)) if limit else self
+
 
 def divide(cores: int, rollout_workers: int, learners: int) -> tuple[Threads, Threads]:
     """Threads for each rollout worker and for the learner of one node."""

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from headrace.diagnose.failure import Failure, RunError
 from headrace.supervise import pulse
 
 _BUCKET_BYTES = 64 << 20
+_INLINE_BYTES = 64 << 10  # a trip through the object store would cost more
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
@@ -22,6 +24,20 @@ class Weights:
     dtype: torch.dtype
     fingerprint: dict[str, int]
     """A number a tensor, which the receiver must reproduce from the weights it computes with."""
+
+
+def fingerprint(tensor: torch.Tensor, dtype: torch.dtype) -> int:
+    """An exact sum over the first column, or over a whole vector, rounded to `dtype`."""
+    sample = tensor.detach()[..., 0] if tensor.dim() > 1 else tensor.detach()
+    values = sample.to(dtype).float().cpu()
+    # A sum of bits is the same in any order. Devices differ on -0.0 and on subnormal numbers.
+    values = values.where(values.abs() >= torch.finfo(torch.float32).tiny, 0.0)
+    return int(values.view(torch.int32).sum(dtype=torch.int64))
+
+
+def not_taken(weights: Weights, evidence: str) -> RunError:
+    summary = f"a worker did not take the weights of version {weights.version}"
+    return RunError(Failure("weight_sync", summary, evidence=evidence))
 
 
 def publish(weights: Weights) -> Weights:
@@ -46,13 +62,16 @@ class _Stored:
             if size >= _BUCKET_BYTES:
                 self._buckets.append(ray.put(bucket))
                 bucket, size = [], 0
-        if bucket:
+        if size < _INLINE_BYTES:  # copied, as the learner may go on before they are sent
+            self._buckets.append([(*about, data.copy()) for *about, data in bucket])
+        else:
             self._buckets.append(ray.put(bucket))
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for reference in self._buckets:
+        for bucket in self._buckets:
             # ray.get would warn, wrongly, that it blocks the actor's event loop.
-            for name, dtype, shape, data in reference.future().result():
+            parts = bucket if isinstance(bucket, list) else bucket.future().result()
+            for name, dtype, shape, data in parts:
                 pulse.beat()
                 yield name, _borrow(data).view(dtype).view(shape)
 

@@ -1,5 +1,6 @@
 """A role behind a handle that is the same wherever the role runs."""
 
+import contextlib
 import socket
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -104,7 +105,8 @@ class LocalWorker(Generic[R]):
         return None
 
     def close(self) -> None:
-        self._role.close()
+        with contextlib.suppress(Exception):  # would hide the error that the run is closing for
+            self._role.close()
         del self._role
 
     def _guarded(

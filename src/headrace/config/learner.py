@@ -12,7 +12,7 @@ class LearnerConfig(Section):
     gpus_per_worker: float = Field(0, ge=0, le=1)
     """1 for a GPU, or a fraction to share one."""
     lr: float = Field(1e-6, ge=0)
-    """AdamW's peak learning rate."""
+    """AdamW's peak learning rate. For Gymnasium, the default is 3e-4."""
     warmup_steps: int = Field(0, ge=0)
     """Steps over which the rate rises linearly to `lr`."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -20,7 +20,7 @@ class LearnerConfig(Section):
     weight_decay: float = Field(0.0, ge=0)
     """Decoupled decay of matrices; biases and norms have none."""
     max_grad_norm: float = Field(1.0, ge=0)
-    """A longer gradient is scaled down to this; 0 never clips."""
+    """A longer gradient is scaled down to this; 0 never clips. For Gymnasium, 0.5."""
 
     def lr_at(self, step: int, steps: int) -> float:
         """The rate for `step` (from 1) of `steps`. Steps past the end keep the last one's."""

@@ -1,12 +1,10 @@
 import os
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from headrace.config.objects import Code
 from headrace.config.section import Section
-
-_OBJECT = "python-object:"  # marks the recorded name of a function that was passed in Python
 
 Text = Annotated[str, Field(min_length=1)]
 Location = Annotated[
@@ -44,7 +42,7 @@ class LLMConfig(Section):
     """Longest prompt. Unset: the model's context less `max_new_tokens`."""
     skip_long_prompts: bool = False
     """True: skip and count over-long prompts instead of refusing them."""
-    reward: str | Callable[..., Any]
+    reward: Code
     """`last_number`, `exact_match`, `file.py:function`, `module:function` or a Python callable."""
     group_size: int = Field(8, ge=2)
     """Completions of each prompt."""
@@ -78,25 +76,6 @@ class LLMConfig(Section):
     @classmethod
     def _one_string(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
-
-    @field_validator("reward", mode="before")
-    @classmethod
-    def _name_or_function(cls, value: Any) -> Any:
-        if not isinstance(value, str) and not callable(value):
-            raise ValueError("should be a built-in's name, 'file.py:function' or a function")
-        if isinstance(value, str) and value.startswith(_OBJECT):
-            raise ValueError(
-                f"{value.removeprefix(_OBJECT)} was a Python object, and is recorded by name "
-                "only; set llm.reward=file.py:function"
-            )
-        return value
-
-    @field_serializer("reward")
-    def _by_name(self, reward: str | Callable[..., Any]) -> str:
-        if isinstance(reward, str):
-            return reward
-        named = reward if hasattr(reward, "__qualname__") else type(reward)
-        return f"{_OBJECT}{named.__module__}.{named.__qualname__}"
 
     @model_validator(mode="after")
     def _template_args_need_a_template(self) -> "LLMConfig":

@@ -31,10 +31,8 @@ def _explain(problem: ErrorDetails, name: str, known: list[str]) -> str:
     match problem["type"]:
         case "extra_forbidden":
             return f"unknown setting {name}; {_nearest(name, known)}"
-        case "missing" if name in known:
-            return f"{name} is required; set it in the file, or pass {name}=..."
         case "missing":
-            return f"the [{name}] section is required"
+            return f"{name} is required; set it in the file, or pass {name}=..."
         case "model_type":
             return f"{name} is a section, not a value; set {name}.KEY=..."
         case "value_error":

@@ -1,7 +1,7 @@
 """The whole of a run's settings."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -12,13 +12,16 @@ from headrace.config.checkpoint import CheckpointConfig
 from headrace.config.cluster import ClusterConfig
 from headrace.config.deadlines import DeadlinesConfig
 from headrace.config.evaluation import EvalConfig
+from headrace.config.gym import GymConfig
 from headrace.config.learner import LearnerConfig
 from headrace.config.llm import LLMConfig
 from headrace.config.problems import describe
 from headrace.config.rollout import RolloutConfig
 from headrace.config.section import Section
-from headrace.config.sources import Sources, anchor_paths
+from headrace.config.sources import Sources, anchor_paths, merge, nested
 from headrace.errors import InputError
+
+_GYM_LEARNER = {"lr": 3e-4, "max_grad_norm": 0.5}
 
 
 class Config(Section):
@@ -26,7 +29,8 @@ class Config(Section):
     """Seeds the order of rows and all sampling."""
     steps: int = Field(20, ge=1)
     """Training steps."""
-    llm: LLMConfig
+    llm: LLMConfig | None = None
+    gym: GymConfig | None = None
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     learner: LearnerConfig = Field(default_factory=LearnerConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
@@ -52,19 +56,53 @@ class Config(Section):
             problems = cast(ValidationError, error.__cause__)
             raise InputError(describe(problems, cls, sources.origin)) from None
 
+    @property
+    def evaluators(self) -> int:
+        """Actors that only evaluate."""
+        return self.eval.workers if self.eval.every else 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_workload_and_its_defaults(cls, settings: Any) -> Any:
+        if not isinstance(settings, dict):
+            return settings
+        has_gym, has_llm = (settings.get(name) is not None for name in ("gym", "llm"))
+        if has_gym and has_llm:
+            raise ValueError("a run has either [llm] or [gym], not both")
+        if has_gym and isinstance(learner := settings.get("learner", {}), dict):
+            return settings | {"learner": _GYM_LEARNER | learner}
+        return settings
+
     @model_validator(mode="after")
-    def _evaluation_needs_data(self) -> Self:
-        if self.eval.every and self.eval.data is None:
+    def _sections_fit_the_workload(self) -> Self:
+        if not self.llm and not self.gym:
+            raise ValueError("an [llm] or a [gym] section is required")
+        if self.llm and self.eval.every and self.eval.data is None:
             raise ValueError("eval.every needs eval.data: training rows are never split off")
+        if self.gym and self.eval.data:
+            raise ValueError("eval.data is for language models; Gymnasium plays eval.episodes")
         return self
 
 
 def resolved(config: Config) -> Config:
     """A copy whose paths no longer depend on the working directory."""
-    settings = config.model_dump()
-    settings["llm"]["reward"] = config.llm.reward
+    return changed(config, {})
+
+
+def changed(config: Config, changes: Mapping[str, Any]) -> Config:
+    """A resolved copy, with these nested or dotted settings replaced."""
+    settings = _unpacked(config)
+    for name, value in changes.items():
+        merge(settings, nested(name, value))
     anchor_paths(settings, Path.cwd())
     return Config(**settings)
+
+
+def _unpacked(value: Any) -> Any:
+    """Unlike `model_dump`, this leaves the user's objects as they are."""
+    if isinstance(value, Section) or type(value) is dict:
+        return {key: _unpacked(part) for key, part in dict(value).items()}
+    return value
 
 
 def to_toml(config: Config) -> str:

@@ -1,5 +1,7 @@
 """The settings models, seen as a flat list of dotted names."""
 
+from typing import get_args
+
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
@@ -7,8 +9,9 @@ from pydantic.fields import FieldInfo
 def settings_of(model: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:
     found: dict[str, FieldInfo] = {}
     for name, field in model.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            found |= settings_of(field.annotation, f"{prefix}{name}.")
+        kind = next(iter(get_args(field.annotation)), field.annotation)  # a section may be optional
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            found |= settings_of(kind, f"{prefix}{name}.")
         else:
             found[prefix + name] = field
     return found

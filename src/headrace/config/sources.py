@@ -16,6 +16,7 @@ from headrace.text import read_lines
 
 _HEADER = re.compile(r"\s*\[\s*([\w.-]+)\s*\]")
 _ASSIGNMENT = re.compile(r"\s*([\w.-]+)\s*=")
+_CODE = ("llm.reward", "gym.env", "gym.model")
 
 
 class Sources:
@@ -45,10 +46,9 @@ class Sources:
             takes_list = get_origin(field.annotation) is list
             if _takes_text(field.annotation) and not (takes_list and isinstance(value, list)):
                 value = raw  # `revision=1234` is text
-        for key in reversed(name.split(".")):
-            value = {key: value}
+        value = nested(name, value)
         anchor_paths(value, Path.cwd())
-        _merge(self.settings, value)
+        merge(self.settings, value)
         self._origins[name] = text
 
     def origin(self, name: str) -> str | None:
@@ -79,31 +79,38 @@ def _takes_text(annotation: Any) -> bool:
     return annotation is str or any(map(_takes_text, parts))
 
 
-def _merge(into: dict[str, Any], new: dict[str, Any]) -> None:
+def nested(name: str, value: Any) -> dict[str, Any]:
+    first, dot, rest = name.partition(".")
+    return {first: nested(rest, value) if dot else value}
+
+
+def merge(into: dict[str, Any], new: dict[str, Any]) -> None:
+    """Tables are merged, except that an empty one clears what was there."""
     for key, value in new.items():
-        if isinstance(value, dict) and isinstance(into.get(key), dict):
-            _merge(into[key], value)
+        if value and isinstance(value, dict) and isinstance(into.get(key), dict):
+            merge(into[key], value)
         else:
             into[key] = value
 
 
 def anchor_paths(settings: dict[str, Any], base: Path) -> None:
-    for section, key in [("llm", "model"), ("llm", "data"), ("llm", "reward"), ("eval", "data")]:
+    for name in ("llm.model", "llm.data", "eval.data", *_CODE):
+        section, key = name.split(".")
         table = settings.get(section)
         if isinstance(table, dict) and isinstance(table.get(key), str) and table[key]:
-            table[key] = _anchored(key, table[key], base)
+            table[key] = _anchored(name, table[key], base)
 
 
-def _anchored(key: str, value: str, base: Path) -> str:
+def _anchored(name: str, value: str, base: Path) -> str:
     """Make a setting's path absolute. Hub names, modules and built-ins stay as they are."""
 
     def absolute(path: str) -> str:
         return os.path.abspath(base / os.path.expanduser(path))  # noqa: PTH100, PTH111
 
-    if key == "reward":
+    if name in _CODE:
         file, colon, function = value.rpartition(":")
         return absolute(file) + colon + function if file.endswith(".py") else value
-    if key == "model":
+    if name == "llm.model":
         is_path = value.startswith((".", "~")) or Path(absolute(value)).exists()
         return absolute(value) if is_path else value
     return value if value.startswith(BUILTIN) else absolute(value)

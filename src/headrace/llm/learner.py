@@ -1,6 +1,5 @@
 """GRPO's update."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,24 +10,24 @@ from safetensors.torch import save_file
 
 from headrace.cluster.devices import pick_device
 from headrace.cluster.hooks import ThreadDial
-from headrace.cluster.weights import Weights
+from headrace.cluster.weights import Weights, fingerprint
 from headrace.config.learner import LearnerConfig
 from headrace.config.llm import LLMConfig
-from headrace.diagnose.failure import Failure, RunError
 from headrace.llm.batches import Episode, MicroBatch, loss_tokens, micro_batches, trained_episodes
-from headrace.llm.fingerprint import fingerprint
 from headrace.llm.hub import ModelSource, compute_dtype, quiet_transformers
 from headrace.llm.losses import clipped_loss
 from headrace.llm.policy import Policy
 from headrace.llm.types import Scored
 from headrace.loop.protocol import Group, Update
+from headrace.loop.skips import Skips
 
 # On tokens of the current version, rounding alone stays well under these.
 _GAP_ALARM = {torch.float32: 0.01, torch.bfloat16: 0.2}
-_MOST_SKIPS_IN_A_ROW = 10
 
 
 class GRPOLearner:
+    most_threads: int | None = None
+
     def __init__(self, llm: LLMConfig, learner: LearnerConfig) -> None:
         self._llm = llm
         self._max_grad_norm = learner.max_grad_norm
@@ -50,7 +49,7 @@ class GRPOLearner:
         self._gap_alarm = _GAP_ALARM[self._dtype]
         self._version = 0
         self._changed = True
-        self._skipped = self._skipped_in_a_row = 0
+        self._skips = Skips("lower learner.lr, or set llm.dtype=float32")
         self._batches: list[MicroBatch] = []
         self._denominator = 0
         self._has_gradient = False
@@ -79,8 +78,7 @@ class GRPOLearner:
                 "the gradient is 0 and the weights stay as they are: no group had a completion to "
                 "prefer. llm.sample_full_batch=true replaces such groups"
             )
-        if not all(map(math.isfinite, norms)):
-            incidents["nonfinite_gradient"] = "the gradient was not finite; the update was skipped"
+        incidents |= Skips.incidents(norms)
         first = passes[0]
         if first["fresh_gap"] > self._gap_alarm * first["fresh_tokens"]:
             incidents["logprob_gap"] = (
@@ -95,7 +93,7 @@ class GRPOLearner:
             "policy/logprob_gap": first["gap"] / first["tokens"],
             "policy/clipfrac": sum(each["clipped"] / each["tokens"] for each in passes)
             / len(passes),
-            "policy/skipped_updates": self._skipped,
+            "policy/skipped_updates": self._skips.count,
             "policy/computed_tokens": sum(len(each.tree) for each in self._batches) * len(norms),
         }
         return Update(metrics, incidents)
@@ -127,7 +125,7 @@ class GRPOLearner:
     def _apply_gradient(self, lr: float) -> float:
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
-        if norm.isfinite():
+        if self._skips.allows(float(norm)):
             if 0 < self._max_grad_norm < norm:
                 torch.nn.utils.clip_grads_with_norm_(
                     self.model.parameters(), self._max_grad_norm, norm
@@ -136,14 +134,6 @@ class GRPOLearner:
                 group["lr"] = lr
             self._optimizer.step()
             self._changed = True
-            self._skipped_in_a_row = 0
-        else:
-            self._skipped += 1
-            self._skipped_in_a_row += 1
-            if self._skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW:
-                summary = f"the gradient was not finite in {_MOST_SKIPS_IN_A_ROW} updates in a row"
-                fix = "lower learner.lr, or set llm.dtype=float32"
-                raise RunError(Failure("nonfinite", summary, "learner-0", fix=fix))
         self._optimizer.zero_grad()
         return float(norm)
 

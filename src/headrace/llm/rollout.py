@@ -49,6 +49,8 @@ class _Job:
 
 
 class LLMRollout:
+    most_threads: int | None = None
+
     def __init__(
         self,
         llm: LLMConfig,

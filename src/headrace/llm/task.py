@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from headrace.config import Config
+from headrace.config.llm import LLMConfig
 from headrace.errors import InputError
 from headrace.llm.data import Dataset, read_dataset
 from headrace.llm.rewards.builtin import BUILTINS
@@ -18,8 +19,7 @@ class CheckedTask:
     reward: RewardSpec
 
 
-def check_task(config: Config) -> CheckedTask:
-    llm = config.llm
+def check_task(config: Config, llm: LLMConfig) -> CheckedTask:
     train = read_dataset(llm.data, "llm.data", llm.prompt_key)
     held_out = None
     if config.eval.data:

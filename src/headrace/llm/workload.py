@@ -3,13 +3,16 @@
 import functools
 import statistics
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from headrace.config import Config
-from headrace.diagnose.failure import Failure
+from headrace.config.llm import LLMConfig
+from headrace.diagnose.failure import RunError
 from headrace.llm import verdicts
+from headrace.llm.guards import Guards
 from headrace.llm.hub import ModelSource, hub_credentials
 from headrace.llm.learner import GRPOLearner
 from headrace.llm.prompts import Prompts
@@ -17,20 +20,20 @@ from headrace.llm.rollout import LLMRollout
 from headrace.llm.task import CheckedTask
 from headrace.llm.types import Problem, Request
 from headrace.loop.protocol import Group, Learner, Metrics, Rollout, Task
+from headrace.schedule import Outcome
 
 # Separate random streams under the one seed.
 _SHUFFLE, _TRAIN, _EVAL = range(3)
 
 
 class LLMWorkload:
-    def __init__(self, config: Config, task: CheckedTask) -> None:
-        llm = config.llm
+    def __init__(self, config: Config, llm: LLMConfig, task: CheckedTask) -> None:
         self.groups_per_step = llm.groups_per_step
         self.replace_zero_variance = llm.sample_full_batch
-        self.no_gradient_steps = llm.no_gradient_steps
         self.blank_record: dict[str, Any] = {"completions": [], "finish_reasons": []}
         self.environment = hub_credentials()
         self._config = config
+        self._guards = Guards(llm)
         self._reward = task.reward
         # Workers get the reward in its portable form only.
         self._llm = llm.model_copy(update={"reward": ""})
@@ -49,17 +52,14 @@ class LLMWorkload:
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
     def rollout_factory(self) -> Callable[[], Rollout]:
-        return functools.partial(
-            LLMRollout,
-            self._llm,
-            self._config.rollout,
-            self._reward,
-            self._stop_tokens,
-            self._config.deadlines.warn_s,
-        )
+        return self._rollout_of(self._llm)
 
     def learner_factory(self) -> Callable[[], Learner]:
         return functools.partial(GRPOLearner, self._llm, self._config.learner)
+
+    def saved_rollout(self, checkpoint: Path) -> Rollout:
+        llm = self._llm.model_copy(update={"model": str(checkpoint.absolute() / "model")})
+        return self._rollout_of(llm)()
 
     def task(self, index: int) -> Task:
         epoch, place = divmod(index, len(self._train.tokens))
@@ -70,7 +70,7 @@ class LLMWorkload:
         problem = self._problem(self._train, row, llm.group_size, llm.temperature, (_TRAIN, index))
         return Task({"row": row, "epoch": epoch}, problem)
 
-    def eval_tasks(self) -> list[Task]:
+    def eval_tasks(self, workers: int) -> list[Task]:
         prompts, settings = self._held_out, self._config.eval
         assert prompts is not None
         # Every evaluation draws the same random numbers, so a change in score is the model's.
@@ -82,18 +82,22 @@ class LLMWorkload:
             for row in prompts.tokens
         ]
 
+    def check(self, group: Group) -> None:
+        self._guards.check(group)
+
     def summarise(self, groups: Sequence[Group], seconds: float) -> Metrics:
         tokens = sum(len(each.tokens) for group in groups for each in group.payload.completions)
-        return {**_lengths(groups, "completion/"), "speed/tokens_per_s": tokens / seconds}
+        speed = {"speed/tokens_per_s": tokens / seconds}
+        return _rewards(groups, "reward/") | _lengths(groups, "completion/") | speed
 
     def summarise_eval(self, groups: Sequence[Group]) -> Metrics:
-        return _lengths(groups, "eval/")
+        if 2 * sum(group.outcome is Outcome.FAILED for group in groups) > len(groups):
+            raise RunError(verdicts.failed_rewards(groups))
+        return _rewards(groups, "eval/reward_") | _lengths(groups, "eval/")
 
-    def explain_no_gradient(self, groups: Sequence[Group]) -> Failure:
-        return verdicts.no_gradient(groups, self._llm)
-
-    def explain_failures(self, groups: Sequence[Group]) -> Failure:
-        return verdicts.failed_rewards(groups)
+    def _rollout_of(self, llm: LLMConfig) -> Callable[[], Rollout]:
+        rollout, warn_s = self._config.rollout, self._config.deadlines.warn_s
+        return functools.partial(LLMRollout, llm, rollout, self._reward, self._stop_tokens, warn_s)
 
     def _problem(
         self, prompts: Prompts, row: int, samples: int, temperature: float, stream: tuple[int, int]
@@ -102,6 +106,16 @@ class LLMWorkload:
         prompt = prompts.tokens[row].tolist()
         request = Request(prompt, samples, self._llm.max_new_tokens, temperature, seed)
         return Problem(request, prompts.dataset.rows[row], prompts.messages(row))
+
+
+def _rewards(groups: Sequence[Group], prefix: str) -> Metrics:
+    rewards = [reward for group in groups for reward in group.rewards]
+    scored = [reward for reward in rewards if reward is not None]
+    return {
+        f"{prefix}mean": statistics.fmean(scored),
+        f"{prefix}std": statistics.pstdev(scored),
+        f"{prefix}failed": len(rewards) - len(scored),
+    }
 
 
 def _lengths(groups: Sequence[Group], prefix: str) -> Metrics:

@@ -1,14 +1,17 @@
 """A run's workers: starting them, dividing the cores, and keeping their weights current."""
 
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 
 from headrace.cluster.cpus import Threads, divide
 from headrace.cluster.devices import pick_device
 from headrace.cluster.launch import ray_session
+from headrace.cluster.placement import claims, reserved_cores
 from headrace.cluster.weights import Weights, publish
 from headrace.cluster.worker import Job, LocalWorker, R, Worker
 from headrace.config import Config
@@ -34,34 +37,29 @@ class Crew:
             pick_device(rollout.gpus_per_worker, "rollout")
         if not self.remote_learner:
             pick_device(learner.gpus_per_worker, "learner")
-        if actors := rollout.workers + learner.workers:
+        if rollout.workers + learner.workers + config.evaluators:
             stack.enter_context(ray_session(config.cluster.address))
-            from headrace.cluster.actors import cpus_per_actor
+            self._claims = claims(config)
 
-            gpus = sum(role.workers * role.gpus_per_worker for role in (rollout, learner))
-            self._cpus = cpus_per_actor(actors, gpus)
-
-        def rollout_job(index: int) -> Job[Rollout]:
-            make = workload.rollout_factory()
-            return Job(f"rollout-{index}", make, doing.starting, doing.generating)
+        def player(name: str) -> Job[Rollout]:
+            return Job(name, workload.rollout_factory(), doing.starting, doing.generating)
 
         # Actors first, so that they load while the local roles do.
-        self.rollouts: list[Worker[Rollout]] = [
-            self._actor(rollout_job(index), rollout.gpus_per_worker)
-            for index in range(rollout.workers)
-        ]
+        self.rollouts = [self._actor(player(f"rollout-{n}")) for n in range(rollout.workers)]
+        self.evaluators = [self._actor(player(f"eval-{n}")) for n in range(config.evaluators)]
         job = Job("learner-0", workload.learner_factory(), doing.starting, doing.training)
-        self.learner: Worker[Learner] = (
-            self._actor(job, learner.gpus_per_worker) if self.remote_learner else self._local(job)
-        )
+        self.learner: Worker[Learner] = self._actor(job) if learner.workers else self._local(job)
         if not self.remote_rollouts:
-            self.rollouts.append(self._local(rollout_job(0)))
+            self.rollouts.append(self._local(player("rollout-0")))
         for await_placement in self._placements:
             await_placement(config.cluster.start_timeout_s)
-        self._workers: list[Worker[Part]] = [*self.rollouts, self.learner]
+        self._workers: list[Worker[Part]] = [*self.rollouts, *self.evaluators, self.learner]
         self._threads = self._divide_cores()
         self._threads_now: dict[str, int] = {}
+        for worker in self.evaluators:
+            self._give_threads(worker, alone=not config.eval.parallel)
         self._loading: list[Future[None]] = []
+        self._newest: Weights | None = None
         dtypes = [each.call(lambda role: role.dtype) for each in self.rollouts]
         self._sent_dtype = min((each.result() for each in dtypes), key=lambda dtype: dtype.itemsize)
 
@@ -86,21 +84,31 @@ class Crew:
     def sync_weights(self) -> None:
         """Send the learner's version. Each worker takes it before any task that is sent later."""
         self.await_weights()
-        dtype, travels = self._sent_dtype, self.remote_learner or self.remote_rollouts
+        dtype = self._sent_dtype
+        travels = self.remote_learner or self.remote_rollouts or bool(self.evaluators)
 
         def send(learner: Learner) -> Weights:
             return publish(learner.weights(dtype)) if travels else learner.weights(dtype)
 
         weights = self.learner.call(send, self._doing.sending).result()
-        self._loading = [
-            worker.call(lambda role: role.load_weights(weights), self._doing.receiving)
-            for worker in self.rollouts
-        ]
+        self._loading = self._load(self.rollouts, weights)
+        if self.evaluators:  # they skip versions, so "unchanged" is of no use to them
+            held = self._newest.tensors if self._newest else None
+            self._newest = replace(weights, tensors=weights.tensors or held)
+
+    def sync_evaluators(self) -> None:
+        """Give them the version last sent to the rollout workers."""
+        assert self._newest is not None
+        self._load(self.evaluators, self._newest)
 
     def await_weights(self) -> None:
         """Return once every rollout worker has verified the version last sent."""
         for loaded in self._loading:
             loaded.result()
+
+    def _load(self, workers: list[Worker[Rollout]], weights: Weights) -> list[Future[None]]:
+        receiving = self._doing.receiving
+        return [each.call(lambda role: role.load_weights(weights), receiving) for each in workers]
 
     def _give_threads(self, worker: Worker[Part], *, alone: bool) -> Future[None] | None:
         share = self._threads[worker.name]
@@ -115,11 +123,11 @@ class Crew:
         self._stack.callback(worker.close)
         return worker
 
-    def _actor(self, job: Job[R], gpus: float) -> Worker[R]:
+    def _actor(self, job: Job[R]) -> Worker[R]:
         from headrace.cluster.actors import ActorWorker
 
         log = self._supervision.logs / f"{job.name}.0.log"
-        worker = ActorWorker(job, log, cpus=self._cpus, gpus=gpus, environment=self._environment)
+        worker = ActorWorker(job, log, self._claims[job.name], self._environment)
         self._stack.callback(worker.close)
         watched = self._supervision.monitor.workers
         watched.append(worker)
@@ -129,14 +137,14 @@ class Crew:
 
     def _divide_cores(self) -> dict[str, Threads]:
         places = {worker.name: worker.place for worker in self._workers}
-        if not self.remote_learner and not self.remote_rollouts:
-            # They take turns on one thread.
-            return {name: Threads(place.cores, place.cores) for name, place in places.items()}
         threads: dict[str, Threads] = {}
         for node in {place.node for place in places.values()}:
             here = [name for name, place in places.items() if place.node == node]
+            cores = min(*(places[name].cores for name in here), reserved_cores() or sys.maxsize)
             learners = here.count(self.learner.name)
-            cores = min(places[name].cores for name in here)
             rollout, learner = divide(cores, len(here) - learners, learners)
+            if not (self.remote_learner or self.remote_rollouts or self.evaluators):
+                rollout = learner = Threads(cores, cores)  # they take turns on one thread
             threads |= {name: learner if name == self.learner.name else rollout for name in here}
-        return threads
+        limits = {each.name: each.call(lambda role: role.most_threads) for each in self._workers}
+        return {name: share.at_most(limits[name].result()) for name, share in threads.items()}

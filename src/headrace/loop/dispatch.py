@@ -3,7 +3,8 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent import futures
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from headrace.cluster.worker import Worker
@@ -50,12 +51,12 @@ class Dispatcher:
             self._load[order.worker] -= 1
         return order
 
-    def collect(self) -> list[Group]:
+    def collect(self, *, wait: bool = True) -> list[Group]:
         """Wait briefly for finished groups; a local worker does a moment's work instead."""
         for worker in self._workers:
             if worker not in self._draining:
                 self._draining[worker] = worker.drain()
-        wait(self._draining.values(), _COLLECT_WAIT_S, FIRST_COMPLETED)
+        futures.wait(self._draining.values(), _COLLECT_WAIT_S * wait, futures.FIRST_COMPLETED)
         ready = [worker for worker, drained in self._draining.items() if drained.done()]
         return [group for worker in ready for group in self._draining.pop(worker).result()]
 

@@ -12,9 +12,8 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from headrace.loop.dispatch import Dispatcher
-from headrace.loop.guards import Guards
 from headrace.loop.ledger import Ledger, StepAccount
-from headrace.loop.protocol import Group, Workload
+from headrace.loop.protocol import Group, Task, Workload
 from headrace.observe.events import Events
 from headrace.schedule import Schedule
 
@@ -44,7 +43,6 @@ class Feed:
         self._ledger = ledger
         self._events = events
         self._on_generating = on_generating
-        self._guards = Guards(workload)
         self._changed = threading.Condition()
         self._admitting = False
         self._closing = False
@@ -94,8 +92,8 @@ class Feed:
             self._ledger.end(ended)
             return self._ledger.take_account(self._schedule.version)
 
-    def evaluate(self) -> list[Group]:
-        tasks = {next(self._eval_ids): task for task in self._workload.eval_tasks()}
+    def evaluate(self, evaluation: list[Task]) -> list[Group]:
+        tasks = {next(self._eval_ids): task for task in evaluation}
         with self._changed:
             self._dispatcher.submit(tasks)
         self._wait(lambda: len(self._evaluated) == len(tasks) or None)
@@ -171,7 +169,7 @@ class Feed:
         for group in arrived:
             if ended := self._schedule.accept(group.id, group.outcome, group.oldest_version):
                 self._ledger.end([ended])
-            self._guards.check(group)
+            self._workload.check(group)
         self._top_up()
 
     def _top_up(self) -> None:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,22 +25,11 @@ class StepAccount:
         staleness = [ended.staleness for ended in self.endings if ended.ending in _IN_A_BATCH]
         kept = len(staleness)
         return {
-            **reward_metrics(self.groups, "reward/"),
             "async/staleness_max": max(staleness),
             "async/staleness_mean": statistics.fmean(staleness),
             "async/keep_rate": kept / (kept + counts[Ending.FILTERED]),
             **{f"groups/{end}": counts[end] for end in Ending if end is not Ending.UNFINISHED},
         }
-
-
-def reward_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
-    rewards = [reward for group in groups for reward in group.rewards]
-    scored = [reward for reward in rewards if reward is not None]
-    return {
-        f"{prefix}mean": statistics.fmean(scored),
-        f"{prefix}std": statistics.pstdev(scored),
-        f"{prefix}failed": len(rewards) - len(scored),
-    }
 
 
 class Ledger:

@@ -5,19 +5,20 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 
 from headrace.config import Config
-from headrace.diagnose.failure import RunError
 from headrace.loop.checkpoints import Checkpoints
 from headrace.loop.crew import Crew
 from headrace.loop.dispatch import Dispatcher
+from headrace.loop.evaluation import Evaluator
 from headrace.loop.feed import Feed
 from headrace.loop.interrupts import interrupts_deferred
-from headrace.loop.ledger import Ledger, reward_metrics
+from headrace.loop.journal import Journal
+from headrace.loop.ledger import Ledger
 from headrace.loop.protocol import Group, Metrics, Workload
 from headrace.loop.supervision import Supervision
 from headrace.observe.events import Events, Phase
 from headrace.observe.jsonl import JsonlWriter
 from headrace.observe.progress import Progress
-from headrace.schedule import Outcome, Schedule
+from headrace.schedule import Schedule
 
 
 class Loop:
@@ -38,7 +39,7 @@ class Loop:
         self._progress = progress
         self._phase = supervision.phase
         self._saving = supervision.activities.saving
-        self._metrics = stack.enter_context(closing(JsonlWriter(out / "metrics.jsonl")))
+        self._journal = stack.enter_context(closing(Journal(out / "metrics.jsonl")))
         groups = stack.enter_context(closing(JsonlWriter(out / "groups.jsonl")))
         self._checkpoints = Checkpoints(out, config.checkpoint.keep)
         self._schedule = Schedule(
@@ -66,6 +67,7 @@ class Loop:
         )
         supervision.monitor.on_error = self._feed.fail
         stack.callback(self._feed.close)
+        self._evaluator = Evaluator(workload, self._crew, self._feed)
         self._step_began = 0.0
         self._updating = False
         progress.status = self._status
@@ -86,7 +88,8 @@ class Loop:
             self._schedule.steps = None
         if step == 1:
             if config.eval.every:
-                self._report({"step": 0, **self._evaluate(0), **self._eval_timing()})
+                self._evaluate(0)
+                self._report({"step": 0, **self._eval_timing()})
             self._step_began = time.perf_counter()
         feed.admit()
 
@@ -108,17 +111,18 @@ class Loop:
             with timed(Phase.SYNC_WEIGHTS, step):
                 crew.sync_weights()
             if config.eval.every and self._is_due(config.eval.every):
-                metrics |= self._evaluate(step)
+                self._evaluate(step)
             feed.admit()
             if self._is_due(config.checkpoint.every):
                 self.save()
+            self._evaluator.poll()
         finally:
             if account:  # a step that was trained is recorded, even if what follows it fails
                 now = time.perf_counter()
                 seconds, self._step_began = now - self._step_began, now
                 metrics |= account.metrics() | self._workload.summarise(account.groups, seconds)
                 metrics |= {"timing/step": seconds, **self._events.take_timings()}
-                self._report(metrics)
+                metrics |= self._report(metrics)
         return metrics
 
     def save(self) -> Path:
@@ -149,20 +153,21 @@ class Loop:
     def _is_due(self, every: int) -> bool:
         return self.version == self._config.steps or (every > 0 and self.version % every == 0)
 
-    def _evaluate(self, step: int) -> Metrics:
+    def _evaluate(self, step: int) -> None:
         with self._phase(Phase.EVAL, step):
-            self._crew.set_training(False)
-            groups = self._feed.evaluate()
-            if 2 * sum(group.outcome is Outcome.FAILED for group in groups) > len(groups):
-                raise RunError(self._workload.explain_failures(groups))
-        return reward_metrics(groups, "eval/reward_") | self._workload.summarise_eval(groups)
+            self._evaluator.begin(step)
+            if not self._config.eval.parallel or step == self._config.steps:
+                self._evaluator.finish()
 
     def _eval_timing(self) -> Metrics:
         return {name: value for name, value in self._events.take_timings().items() if value}
 
-    def _report(self, metrics: Metrics) -> None:
-        self._metrics.write(metrics)
-        self._progress.step(metrics)
+    def _report(self, metrics: Metrics) -> Metrics:
+        """Returns the newest evaluation that has ended since the last report, if any has."""
+        evaluations = self._evaluator.take_results()
+        self._journal.write(metrics, evaluations, self._evaluator.pending)
+        self._progress.step(metrics, evaluations)
+        return evaluations[-1] if evaluations else {}
 
     def _status(self) -> str:
         schedule = self._schedule

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from headrace.cluster.weights import Weights
-from headrace.diagnose.failure import Cause, Failure
+from headrace.diagnose.failure import Cause
 from headrace.observe.events import Span
 from headrace.schedule import Outcome
 
@@ -30,7 +30,7 @@ class Group:
     outcome: Outcome
     oldest_version: int
     rewards: list[float | None]
-    """None where the reward failed."""
+    """Of its completions or episodes. None where the reward failed."""
     payload: Any
     record: dict[str, Any] = field(default_factory=dict)
     """The workload's own fields in `groups.jsonl`."""
@@ -49,6 +49,8 @@ class Update:
 class Part(Protocol):
     notes: list[str]
     """What the user should know about how it started."""
+    most_threads: int | None
+    """Beyond which it gains nothing."""
 
     def set_threads(self, count: int) -> None:
         """A local learner is also told from another thread, while it trains."""
@@ -92,7 +94,6 @@ class Learner(Part, Protocol):
 class Workload(Protocol):
     groups_per_step: int
     replace_zero_variance: bool
-    no_gradient_steps: int
     blank_record: dict[str, Any]
     """Stands in for `Group.record` where a group ended before it was generated."""
     notes: list[str]
@@ -104,17 +105,19 @@ class Workload(Protocol):
 
     def learner_factory(self) -> Callable[[], Learner]: ...
 
+    def saved_rollout(self, checkpoint: Path) -> Rollout:
+        """One in this process, with a checkpoint's weights."""
+
     def task(self, index: int) -> Task:
         """The run's `index`th task: the same for the same config."""
 
-    def eval_tasks(self) -> list[Task]: ...
+    def eval_tasks(self, workers: int) -> list[Task]:
+        """One evaluation, to be shared among this many."""
+
+    def check(self, group: Group) -> None:
+        """Sees each training group as it arrives. Raises `RunError` if going on is pointless."""
 
     def summarise(self, groups: Sequence[Group], seconds: float) -> Metrics:
         """Metrics of the groups that ended in a step of this length."""
 
     def summarise_eval(self, groups: Sequence[Group]) -> Metrics: ...
-
-    def explain_no_gradient(self, groups: Sequence[Group]) -> Failure: ...
-
-    def explain_failures(self, groups: Sequence[Group]) -> Failure:
-        """Why so many of these groups failed."""

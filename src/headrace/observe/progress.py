@@ -1,11 +1,12 @@
 """Progress on stderr: a line a step, and under them a live status line on a terminal."""
 
+import math
 import os
 import statistics
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -15,6 +16,10 @@ from rich.table import Table
 from rich.text import Text
 
 _PACE_WINDOW = 20  # steps
+_EVERY_LINE_UP_TO = 50  # steps; a longer run of quick ones would flood the terminal
+_LINE_EVERY_S = 1
+
+Metrics = Mapping[str, float]
 
 
 class Progress:
@@ -24,6 +29,7 @@ class Progress:
         self._done = 0
         self._recent: deque[float] = deque(maxlen=_PACE_WINDOW)
         self._last_step_at = time.monotonic()
+        self._last_line_at = -math.inf
         # A descriptor of its own, since the run sends descriptor 2 to its log.
         self._file = None
         if sys.stderr is sys.__stderr__:
@@ -49,33 +55,40 @@ class Progress:
     def warn(self, message: str) -> None:
         self.say(f"note: {message}", "yellow")
 
-    def step(self, metrics: Mapping[str, float]) -> None:
+    def step(self, metrics: Metrics, evaluations: Sequence[Metrics]) -> None:
         step = self._done = int(metrics["step"])
-        self._last_step_at = time.monotonic()
-        label = f"step {step:>{len(str(self._steps))}}/{self._steps}"
+        now = self._last_step_at = time.monotonic()
         if step:
             self._recent.append(metrics["timing/step"])
-            depth = metrics["async/gen_buffer_qsize_at_wait_start"]
-            parts = [
-                f"reward {metrics['reward/mean']:.3f}",
-                f"{metrics['timing/step']:5.1f} s",
-                *(
-                    f"{value:4.0f} {name.removeprefix('speed/').replace('_per_', '/')}"
-                    for name, value in metrics.items()
-                    if name.startswith("speed/")
-                ),
-                f"buffer {depth:.0f}/{metrics['async/gen_buffer_maxsize']:.0f}",
-                f"{_clock(self._seconds_left())} left",
-            ]
-            self.say("  ".join([label, *parts]))
-        if "eval/reward_mean" in metrics:
-            self.say(f"{label}  held-out reward {metrics['eval/reward_mean']:.3f}", "bold")
+        is_due = self._steps <= _EVERY_LINE_UP_TO or now - self._last_line_at >= _LINE_EVERY_S
+        if step and (is_due or evaluations or step == self._steps):
+            self._last_line_at = now
+            self.say(self._line(metrics))
+        for result in evaluations:
+            label = self._label(int(result["eval/version"]))
+            self.say(f"{label}  held-out reward {result['eval/reward_mean']:.3f}", "bold")
 
     def close(self) -> None:
         if self._live:
             self._live.stop()
         if self._file:
             self._file.close()
+
+    def _label(self, step: int) -> str:
+        return f"step {step:>{len(str(self._steps))}}/{self._steps}"
+
+    def _line(self, metrics: Metrics) -> str:
+        reward, seconds = metrics["reward/mean"], metrics["timing/step"]
+        depth = metrics["async/gen_buffer_qsize_at_wait_start"]
+        parts = [
+            self._label(self._done),
+            "no episode yet" if math.isnan(reward) else f"reward {reward:.3f}",
+            f"{seconds:5.{1 if seconds >= 1 else 2}f} s",
+            *(f"{value:4.0f} {_unit(name)}" for name, value in metrics.items() if "speed/" in name),
+            f"buffer {depth:.0f}/{metrics['async/gen_buffer_maxsize']:.0f}",
+            f"{_clock(self._seconds_left())} left",
+        ]
+        return "  ".join(parts)
 
     def _seconds_left(self) -> float:
         pace = statistics.fmean(list(self._recent))
@@ -91,6 +104,10 @@ class Progress:
             Text(f"{self._done}/{self._steps}  {self.status()}  {left}"),
         )
         return row
+
+
+def _unit(metric: str) -> str:
+    return metric.removeprefix("speed/").replace("_per_", "/").replace("_", " ")
 
 
 def _clock(seconds: float) -> str:

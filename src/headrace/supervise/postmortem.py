@@ -16,6 +16,7 @@ from headrace.diagnose.exceptions import finding_of, notes_of
 from headrace.diagnose.failure import Cause, Failure
 from headrace.diagnose.findings import Finding, Weight, signal_name
 from headrace.posix import ENDING_SIGNALS
+from headrace.supervise import pulse
 from headrace.supervise.stacks import thread_stack
 from headrace.supervise.station import Activity, Station
 
@@ -35,6 +36,7 @@ def after_exception(
 ) -> Failure:
     plain = Failure("exception", "", cause=Cause.of(error))
     failure = within(_DEADLINE_S, lambda: _investigate(error, log, since)) or plain
+    failure = with_notes(failure, error, pulse.last_remark())
     return signed(failure, role, headline(role, "failed", activity), log)
 
 
@@ -42,7 +44,13 @@ def after_death(role: str, station: Station, log: Path, *, killed_for_memory: bo
     """Nobody but its parent learns how a process ended, so this goes by what it left behind."""
     plain = Failure("unknown", "")
     failure = within(_DEADLINE_S, lambda: _examine(station, log, killed_for_memory))
-    return signed(failure or plain, role, headline(role, "died", station.gauge.activity), log)
+    failure = failure or plain
+    failure = replace(failure, evidence=join(station.gauge.remark, failure.evidence))
+    return signed(failure, role, headline(role, "died", station.gauge.activity), log)
+
+
+def with_notes(failure: Failure, error: BaseException, remark: str) -> Failure:
+    return replace(failure, evidence=join(remark, *notes_of(error), failure.evidence))
 
 
 def signed(failure: Failure, role: str, summary: str, log: Path) -> Failure:
@@ -58,7 +66,7 @@ def _investigate(error: BaseException, log: Path, since: int) -> Failure:
         failure = replace(failure, kind="exit", evidence=None)
     if failure.kind == "unknown" and (killed := _killed_child()):
         failure = advise(replace(failure, cause=killed, evidence=f"then {raised.cause}"), HERE)
-    return replace(failure, evidence=join(*notes_of(error), failure.evidence))
+    return failure
 
 
 def _killed_child() -> Cause | None:

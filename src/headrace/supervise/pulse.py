@@ -34,6 +34,16 @@ def beat() -> None:
     _pulse.gauge.set_beats(next(_beats))
 
 
+def remark(text: str) -> None:
+    """A beat, with what a failure record should say if the process fails before the next remark."""
+    _pulse.gauge.set_beats(next(_beats))
+    _pulse.gauge.set_remark(text)
+
+
+def last_remark() -> str:
+    return _pulse.gauge.remark
+
+
 def notify(message: str) -> None:
     """Tell the user, from any thread of any worker."""
     if _pulse.station:

@@ -18,7 +18,8 @@ _BEATS = struct.Struct("=Q")
 _MEMORY = struct.Struct("=Q")
 _THREAD = struct.Struct("=Q")
 _ACTIVITY = struct.Struct("=dd?120s48s32s")
-_MEMORY_AT, _THREAD_AT, _ACTIVITY_AT = 8, 16, 24
+_REMARK = struct.Struct("=232s")
+_MEMORY_AT, _THREAD_AT, _REMARK_AT, _ACTIVITY_AT = 8, 16, 24, 256
 _SIZE = _ACTIVITY_AT + _ACTIVITY.size
 _POLL_S = 0.05
 
@@ -69,6 +70,9 @@ class Gauge:
         _THREAD.pack_into(self._bytes, _THREAD_AT, thread)
         self._bytes[_ACTIVITY_AT:] = activity.packed
 
+    def set_remark(self, text: str) -> None:
+        _REMARK.pack_into(self._bytes, _REMARK_AT, text.encode())
+
     def set_memory(self, count: int) -> None:
         _MEMORY.pack_into(self._bytes, _MEMORY_AT, count)
 
@@ -79,6 +83,10 @@ class Gauge:
     @property
     def memory(self) -> int:
         return int(_MEMORY.unpack_from(self._bytes, _MEMORY_AT)[0])
+
+    @property
+    def remark(self) -> str:
+        return str(_REMARK.unpack_from(self._bytes, _REMARK_AT)[0].rstrip(b"\0"), errors="ignore")
 
     @property
     def thread(self) -> int:

@@ -173,6 +173,7 @@ class Warden:
     def _scene(self, ward: psutil.Process, stack: str | None) -> str:
         stopped = ward.status() == psutil.STATUS_STOPPED
         lines = [
+            self._gauge.remark,
             "it has been stopped by SIGSTOP" if stopped else None,
             stack and f"it is in\n{stacks.outline(stack)}",
         ]

@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from headrace.cluster.weights import Weights
-from headrace.diagnose.failure import Failure, RunError
-from headrace.llm.fingerprint import fingerprint
+from headrace.cluster.weights import Weights, fingerprint, not_taken
 from headrace.llm.hub import Model
 from headrace.posix import return_free_memory
 
@@ -70,7 +68,7 @@ class EngineWeights:
             missing = set(self._aliases)
             for sent, tensor in weights.tensors:
                 if sent not in missing:
-                    raise _mismatch(weights, f"the engine has no place for {sent}")
+                    raise not_taken(weights, f"the engine has no place for {sent}")
                 missing.remove(sent)
                 for holder in (self._holders[name] for name in self._aliases[sent]):
                     if isinstance(holder, PackedLinear):
@@ -78,13 +76,8 @@ class EngineWeights:
                     else:
                         holder.copy_(tensor)
             if missing:
-                raise _mismatch(weights, f"{min(missing)} was not sent")
+                raise not_taken(weights, f"{min(missing)} was not sent")
         for name, holder in self._holders.items():
             held = holder.first_column() if isinstance(holder, PackedLinear) else holder
             if fingerprint(held, weights.dtype) != weights.fingerprint.get(name):
-                raise _mismatch(weights, f"the engine's {name} differs from the learner's")
-
-
-def _mismatch(weights: Weights, evidence: str) -> RunError:
-    summary = f"an engine did not take the weights of version {weights.version}"
-    return RunError(Failure("weight_sync", summary, evidence=evidence))
+                raise not_taken(weights, f"the engine's {name} differs from the learner's")

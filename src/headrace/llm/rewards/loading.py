@@ -1,16 +1,11 @@
 """From the `llm.reward` setting to a function that gives a finite number or a cause."""
 
 import functools
-import importlib
-import importlib.util
 import inspect
 import math
 import pickle
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -19,7 +14,7 @@ from headrace.diagnose.failure import Cause
 from headrace.errors import InputError, suggest
 from headrace.llm.rewards.builtin import BUILTINS
 from headrace.llm.types import FinishReason, Message, Row
-from headrace.text import require_file
+from headrace.user_code import as_input_error, load_callable
 
 _EXTRAS = ("messages", "finish_reason", "token_ids")
 
@@ -63,15 +58,9 @@ def reward_spec(
 
 class Reward:
     def __init__(self, spec: RewardSpec) -> None:
-        try:
-            self._function = _load(spec)
-        except InputError:
-            raise
-        except (Exception, SystemExit) as error:
-            cause = Cause.of(error)
-            own = cause.place and "importlib" not in cause.place and __file__ not in cause.place
-            place = f" ({cause.place})" if own else ""
-            raise InputError(f"llm.reward failed to load: {cause}{place}") from None
+        with as_input_error("llm.reward failed to load"):
+            source = pickle.loads(spec) if isinstance(spec, bytes) else spec
+            self._function = load_callable(source, "llm.reward")
         if inspect.iscoroutinefunction(self._function):
             raise InputError("llm.reward is an async function; make it a plain one")
         signature = inspect.signature(self._function)
@@ -96,33 +85,3 @@ class Reward:
         except (TypeError, ValueError, OverflowError):
             pass
         return Cause("ValueError", f"the reward returned {value!r:.80}, not a finite number")
-
-
-def _load(spec: RewardSpec) -> Callable[..., Any]:
-    if isinstance(spec, bytes):
-        spec = pickle.loads(spec)
-    if not isinstance(spec, str):
-        assert callable(spec)
-        return spec
-    where, _, name = spec.rpartition(":")
-    module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if not callable(function):
-        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise InputError(
-            f"llm.reward: {where} has no function {name!r}; {suggest(name, functions)}"
-        )
-    return function
-
-
-def _import_file(path: Path) -> ModuleType:
-    require_file(path, "llm.reward")
-    # It may import the files beside it, as a script can.
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    spec = importlib.util.spec_from_file_location(f"headrace_reward_{path.stem}", path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

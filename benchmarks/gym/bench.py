@@ -1,0 +1,172 @@
+"""Headrace beside Stable-Baselines3 and RLlib. Run nothing else meanwhile."""
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import gymnasium
+
+import headrace
+from headrace.gym.making import check_env
+
+HERE = Path(__file__).parent
+WARM_UP = 3  # batches, not counted in a speed
+TARGETS = {"cartpole": 475, "pendulum": -200, "masked": 0.001}
+SAME_WORK = [
+    "learner.lr=3e-4",
+    "learner.lr_schedule=constant",
+    "gym.env=CartPole-v1",
+    "gym.batch_size=2048",
+    "gym.minibatch_size=512",
+    "gym.epochs=4",
+    "gym.hidden=[64,64]",
+    "gym.normalize_rewards=false",
+]
+QUIET = ["eval.every=0", "checkpoint.every=0"]
+
+
+def show(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def heading(title, *columns):
+    print(f"\n### {title}\n")
+    show(*columns)
+    show(*["---"] * len(columns))
+
+
+def timed(command, **options):
+    began = time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stderr[-3000:]}")
+    return done.stdout, time.perf_counter() - began
+
+
+def run_headrace(recipe, overrides):
+    """A curve of (seconds, steps, return), and the command's time outside training."""
+    with tempfile.TemporaryDirectory() as out:
+        program = Path(sys.executable).with_name("headrace")
+        _, total = timed([program, "train", recipe, *QUIET, *overrides, "--out", out])
+        lines = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
+    spent = (line["timing/step"] - line["timing/save_checkpoints"] for line in lines)
+    clock = itertools.accumulate(spent)
+    curve = [(t, m["env_steps"], m["reward/mean"]) for t, m in zip(clock, lines, strict=True)]
+    return curve, total - curve[-1][0]
+
+
+def run_peer(options, script, recipe, overrides, **own):
+    """With the settings that Headrace would use."""
+    config = headrace.Config.load(recipe, overrides)
+    job = config.gym.model_dump() | {
+        "env": check_env(config.gym).maker.source.id,
+        "envs": config.gym.envs_per_worker,
+        "lr": config.learner.lr,
+        "linear": config.learner.lr_schedule == "linear",
+        "steps": config.steps,
+        "seed": config.seed,
+        "target": None,
+        **own,
+    }
+    # RLlib's Ray is started by Headrace's launcher, which keeps it to this machine.
+    env = os.environ | {"PYTHONPATH": str(Path(headrace.__file__).parent.parent)}
+    printed, total = timed([options.peer, HERE / script, json.dumps(job)], env=env)
+    curve = [json.loads(line) for line in printed.splitlines() if line.startswith("[")]
+    return curve, total - curve[-1][0]
+
+
+def rate(run):
+    curve, _ = run
+    return (curve[-1][1] - curve[WARM_UP][1]) / (curve[-1][0] - curve[WARM_UP][0])
+
+
+def speed(options):
+    def ours(*overrides):
+        return rate(run_headrace("cartpole", [*work, "steps=150", *overrides]))
+
+    def theirs(script, steps, **own):
+        return rate(run_peer(options, script, "cartpole", [*work, f"steps={steps}"], **own))
+
+    overlapped = "rollout.workers=1", "rollout.max_staleness=1"
+    for env in options.envs:
+        work = [*SAME_WORK, f"gym.env={env}"]
+        native = bool(gymnasium.spec(env).vector_entry_point)
+        heading(
+            f"{env}, with {'a' if native else 'no'} vector form", "Trainer", "Layout", "Steps/s"
+        )
+        layouts = [
+            ("Headrace", "1 worker, overlapped", lambda: ours(*overlapped)),
+            ("Headrace", "no workers, synchronous", lambda: ours("rollout.workers=0")),
+        ]
+        for threads in (1, 2):
+            run = lambda n=threads: theirs("sb3_peer.py", 25, threads=n)  # noqa: E731
+            layouts.append(("Stable-Baselines3", f"{threads} thread(s)", run))
+        modes = ["SYNC", "VECTOR_ENTRY_POINT"] if native else ["SYNC"]
+        for runners, mode in itertools.product((0, 1, 2), modes):
+            own = {"runners": runners, "vectorize": mode, "threads": 1}
+            run = lambda own=own: theirs("rllib_peer.py", 12, **own)  # noqa: E731
+            layouts.append(("RLlib", f"{runners} runner(s), {mode.lower()}", run))
+        best = {}
+        for trainer, layout, run in layouts:
+            found = median(run() for _ in range(options.repeats))
+            best[trainer] = max(best.get(trainer, 0), found)
+            show(trainer, layout, f"{found:,.0f}")
+        for peer in ("Stable-Baselines3", "RLlib"):
+            print(f"\nHeadrace is {best['Headrace'] / best[peer]:.1f}x {peer}'s best.")
+
+
+def learning(options):
+    columns = "Reached", "Steps, median", "Training, s: median (slowest)", "With start-up, s"
+    heading(f"To the target, over {options.seeds} seeds", "Task", "Trainer", *columns)
+    plotted = {}
+    for recipe in options.recipes:
+        target, runs = TARGETS[recipe], {"Headrace": [], "Stable-Baselines3": []}
+        for seed in range(options.seeds):
+            own = [f"seed={seed}"]
+            runs["Headrace"].append(run_headrace(recipe, own))
+            peer = run_peer(options, "sb3_peer.py", recipe, own, threads=1, target=target)
+            runs["Stable-Baselines3"].append(peer)
+        plotted[recipe] = {"target": target}
+        for trainer, own in runs.items():
+            curves = [until(curve, target) for curve, _ in own]
+            plotted[recipe][trainer] = curves
+            seconds, steps, returns = zip(*(curve[-1] for curve in curves), strict=True)
+            whole = median(spent + rest for spent, (_, rest) in zip(seconds, own, strict=True))
+            reached = f"{sum(each >= target for each in returns)} of {len(own)}"
+            training = f"{median(seconds):.1f} ({max(seconds):.1f})"
+            show(recipe, trainer, reached, f"{median(steps):,.0f}", training, f"{whole:.1f}")
+    timed([options.peer, HERE / "plot.py", options.plot], input=json.dumps(plotted))
+
+
+def until(curve, target):
+    with contextlib.suppress(StopIteration):
+        at = next(n for n, point in enumerate(curve) if point[2] is not None and point[2] >= target)
+        return curve[: at + 1]
+    return curve
+
+
+def main():
+    cases = {case.__name__: case for case in (speed, learning)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer", required=True, help="a Python that has the peers")
+    parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
+    parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "Pendulum-v1"])
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--recipes", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--plot", default=HERE.parents[1] / "docs/gym-curves.png")
+    options = parser.parse_args()
+    for name in options.cases:
+        cases[name](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""From fragments to the tensors that PPO trains on."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.config.gym import GymConfig
+from headrace.gym.advantages import estimate
+from headrace.gym.agent import Agent
+from headrace.gym.fragment import Fragment
+from headrace.gym.layout import Observations
+from headrace.gym.normalise import LIMIT, Moments
+from headrace.loop.protocol import Metrics
+from headrace.supervise import pulse
+
+_LARGEST_WEIGHT = 2.0  # so that one stale action cannot outweigh a minibatch
+_VALUES_AT_ONCE = 1 << 22
+
+
+class Batch(NamedTuple):
+    inputs: list[Tensor]
+    masks: Tensor | None
+    actions: Tensor
+    logprobs: Tensor
+    """Under the weights that this update starts from, which the clip keeps it near."""
+    advantages: Tensor
+    """Weighted by how much likelier those weights make the action than the sampler's did."""
+    targets: Tensor
+
+    def shuffled(self, parts: int, generator: torch.Generator) -> Iterator["Batch"]:
+        order = torch.randperm(len(self.actions), generator=generator).to(self.actions.device)
+        for rows in order.tensor_split(parts):
+            inputs = [each.index_select(0, rows) for each in self.inputs]
+            masks = None if self.masks is None else self.masks.index_select(0, rows)
+            yield Batch(inputs, masks, *(each.index_select(0, rows) for each in self[2:]))
+
+
+def joined(parts: Sequence[Observations]) -> Observations:
+    return [np.concatenate(leaf) for leaf in zip(*parts, strict=True)]
+
+
+@torch.no_grad()
+def make_batch(
+    fragments: Sequence[Fragment], agent: Agent, returns: Moments, gym: GymConfig
+) -> tuple[Batch, Metrics]:
+    def column(name: str) -> Tensor:
+        return agent.tensor(np.concatenate([getattr(each, name) for each in fragments]))
+
+    inputs = agent.encode(joined([each.observations for each in fragments]))
+    masks = column("masks") if agent.layout.masks else None
+    actions, rewards = column("actions"), column("rewards")
+    logprobs, entropy, values = _judge(agent, inputs, masks, actions)
+    log_ratios = logprobs - column("logprobs")
+    ratios = log_ratios.exp().clamp_(max=_LARGEST_WEIGHT)
+    if gym.normalize_rewards:
+        returns.update(column("discounted"))
+        rewards = (rewards / returns.deviation).clamp_(-LIMIT, LIMIT)
+
+    estimates = []
+    sizes = [len(each.rewards) for each in fragments]
+    for fragment, rows in zip(
+        fragments, torch.stack([rewards, values, ratios]).cpu().split(sizes, 1), strict=True
+    ):
+        finals = np.zeros(0, np.float32)
+        if fragment.cut.any():
+            finals = agent(agent.encode(fragment.finals), None)[1].cpu().numpy()
+        reward, value, ratio = rows.numpy()
+        estimates.append(
+            estimate(fragment, reward, value, finals, ratio, gym.gamma, gym.gae_lambda)
+        )
+    advantages, targets = (agent.tensor(np.concatenate(p)) for p in zip(*estimates, strict=True))
+    if gym.normalize_advantages and len(advantages) > 1:
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    unexplained = (targets - values).var(correction=0) / targets.var(correction=0)
+    metrics = {
+        "policy/entropy": entropy.mean().item(),
+        "policy/logprob_gap": log_ratios.abs().mean().item(),
+        "policy/explained_variance": 1 - unexplained.item(),
+    }
+    return Batch(inputs, masks, actions, logprobs, advantages * ratios, targets), metrics
+
+
+def _judge(
+    agent: Agent, inputs: list[Tensor], masks: Tensor | None, actions: Tensor
+) -> list[Tensor]:
+    """Logprobs, entropies and values under the current weights, in pieces that images fit."""
+    size = max(_VALUES_AT_ONCE // sum(each[0].numel() for each in inputs), 1)
+    pieces = []
+    for start in range(0, len(actions), size):
+        rows = slice(start, start + size)
+        policy, values = agent([x[rows] for x in inputs], None if masks is None else masks[rows])
+        pieces.append((policy.log_prob(actions[rows]), policy.entropy(), values))
+        pulse.beat()
+    return [torch.cat(parts) for parts in zip(*pieces, strict=True)]

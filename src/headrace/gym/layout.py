@@ -1,0 +1,175 @@
+"""How an environment's observations, masks and actions map to plain arrays."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from headrace.errors import InputError
+
+Array = np.ndarray[Any, Any]
+Observations = list[Array]
+"""An array for each leaf of the space, with a row for each observation."""
+MaskSource = Literal["observation", "method", "info"]
+
+MASK_KEY = "action_mask"
+_WRAPPER_KEYS = (["observations"], ["observation"])
+_SMALLEST_IMAGE, _SMALLEST_GREY_IMAGE = 5, 16
+
+
+@dataclass(frozen=True)
+class Leaf:
+    path: tuple[str | int, ...]
+    space: Space[Any]
+    kind: Literal["vector", "image", "index"]
+
+    @cached_property
+    def width(self) -> int:
+        """Flattened, with each index as a one-hot."""
+        return sum(_choices(self.space)) if self.kind == "index" else int(np.prod(self.shape))
+
+    @cached_property
+    def shift(self) -> Array:
+        """Added to its indices, this gives their places in the one-hots."""
+        assert isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete)
+        starts: Array = np.cumsum([0, *_choices(self.space)[:-1]])
+        return np.asarray(starts - np.ravel(self.space.start))
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return self.space.shape or ()
+
+    @cached_property
+    def dtype(self) -> type:
+        if self.kind == "index":
+            return np.int64
+        return np.uint8 if self.kind == "image" and self.space.dtype == np.uint8 else np.float32
+
+    def pick(self, observation: Any) -> Any:
+        for key in self.path:
+            observation = observation[key]
+        return observation
+
+
+class Layout:
+    def __init__(
+        self, observation_space: Space[Any], action_space: Space[Any], masks: MaskSource | None
+    ) -> None:
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.masks = masks
+        self.seen_space, root = _without_mask(observation_space, masks)
+        """What the network sees."""
+        self.leaves = list(_leaves(self.seen_space, root))
+        if not self.leaves:
+            raise InputError(f"gym.env: {observation_space} leaves nothing to observe")
+        self.choices = _choices(action_space)
+        """The number of options in each part of an action; empty for a Box."""
+        self._starts = np.cumsum([0, *self.choices[:-1]])
+        self.outputs = sum(self.choices) or int(np.prod(action_space.shape or ()))
+        if masks and not self.choices:
+            raise InputError(f"gym.env gives an action mask, which {action_space} cannot take")
+
+    def stack(self, observations: Sequence[Any]) -> Observations:
+        return [
+            self._shaped(leaf, [leaf.pick(each) for each in observations]) for leaf in self.leaves
+        ]
+
+    def split(self, batch: Any) -> Observations:
+        """From a vector environment's batched observation."""
+        return [self._shaped(leaf, leaf.pick(batch)) for leaf in self.leaves]
+
+    def stack_masks(self, masks: Sequence[Any] | Array) -> Array:
+        if isinstance(masks[0], tuple | list) and np.ndim(masks[0][0]):  # one for each part
+            masks = [np.concatenate(parts) for parts in masks]
+        stacked = np.array(masks).reshape(len(masks), -1) != 0
+        if stacked.shape[1] != self.outputs:
+            raise ValueError(
+                f"the action mask has {stacked.shape[1]} entries, and {self.action_space} needs "
+                f"{self.outputs}: one for each option of each part"
+            )
+        return stacked  # type: ignore[no-any-return]
+
+    def has_legal_action(self, masks: Array) -> Array:
+        return np.asarray(np.logical_or.reduceat(masks, self._starts, 1).all(1))
+
+    def to_env(self, actions: Array) -> Array:
+        space = self.action_space
+        actions = actions.reshape(len(actions), *(space.shape or ()))
+        if isinstance(space, spaces.Box):
+            actions = actions if space.dtype.kind == "f" else actions.round()  # type: ignore[union-attr]
+            actions = np.minimum(np.maximum(actions, space.low), space.high)
+        elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            actions = actions + space.start
+        return actions.astype(space.dtype)
+
+    @staticmethod
+    def _shaped(leaf: Leaf, rows: Any) -> Array:
+        array: Array = np.array(rows, leaf.dtype)  # a copy: environments reuse their buffers
+        if array.shape[1:] != leaf.shape:
+            if array[0].size != np.prod(leaf.shape):
+                where = "".join(f"[{key!r}]" for key in leaf.path)
+                raise ValueError(
+                    f"observation{where} has the shape {array.shape[1:]}, not {leaf.shape}"
+                )
+            array = array.reshape(-1, *leaf.shape)
+        return array
+
+
+def _without_mask(
+    space: Space[Any], masks: MaskSource | None
+) -> tuple[Space[Any], tuple[str, ...]]:
+    if masks != "observation":
+        return space, ()
+    assert isinstance(space, spaces.Dict)
+    keys = [key for key in space if key != MASK_KEY]
+    if keys in _WRAPPER_KEYS:
+        return space[keys[0]], (keys[0],)
+    return spaces.Dict([(key, space[key]) for key in keys]) if keys else space, ()
+
+
+def _leaves(space: Space[Any], path: tuple[str | int, ...]) -> Iterator[Leaf]:
+    match space:
+        case spaces.Dict():
+            for key, part in space.items():
+                yield from _leaves(part, (*path, key))
+        case spaces.Tuple():
+            for index, part in enumerate(space):
+                yield from _leaves(part, (*path, index))
+        case spaces.Discrete() | spaces.MultiDiscrete():
+            yield Leaf(path, space, "index")
+        case spaces.Box() if _is_image(space):
+            yield Leaf(path, space, "image")
+        case spaces.Box() | spaces.MultiBinary():
+            yield Leaf(path, space, "vector")
+        case _:
+            raise InputError(
+                f"gym.env: cannot observe {space}; wrap the environment so that it gives a Box, "
+                "Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those"
+            )
+
+
+def _is_image(space: spaces.Box) -> bool:
+    shape = space.shape
+    if len(shape) == 3:
+        return min(shape[1], max(shape[0], shape[2])) >= _SMALLEST_IMAGE
+    return len(shape) == 2 and space.dtype == np.uint8 and min(shape) >= _SMALLEST_GREY_IMAGE
+
+
+def _choices(space: Space[Any]) -> list[int]:
+    match space:
+        case spaces.Discrete():
+            return [int(space.n)]
+        case spaces.MultiDiscrete():
+            return [int(count) for count in space.nvec.flat]
+        case spaces.MultiBinary():
+            return [2] * int(np.prod(space.shape))
+        case spaces.Box():
+            return []
+    raise InputError(
+        f"gym.env: cannot act in {space}; wrap the environment so that it takes a Discrete, "
+        "MultiDiscrete, MultiBinary or Box action"
+    )

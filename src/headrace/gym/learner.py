@@ -1,0 +1,147 @@
+"""PPO's update (Schulman et al., 2017), decoupled for stale fragments (Hilton et al., 2022)."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from headrace.cluster.devices import pick_device
+from headrace.cluster.weights import Weights, fingerprint
+from headrace.config.gym import GymConfig
+from headrace.config.learner import LearnerConfig
+from headrace.gym.adam import FlatAdam
+from headrace.gym.agent import Agent, Blueprint
+from headrace.gym.batch import Batch, joined, make_batch
+from headrace.gym.fragment import Fragment
+from headrace.gym.normalise import Moments
+from headrace.gym.policy import save_policy
+from headrace.loop.protocol import Group, Update
+from headrace.loop.skips import Skips
+from headrace.supervise import pulse
+
+_KL_MARGIN = 1.5  # as Spinning Up and Stable-Baselines3 read `target_kl`
+
+
+class PPOLearner:
+    def __init__(
+        self, blueprint: Blueprint, gym: GymConfig, learner: LearnerConfig, seed: int
+    ) -> None:
+        self.notes: list[str] = []
+        self.agent = agent = Agent(blueprint, pick_device(learner.gpus_per_worker, "learner"), seed)
+        self.most_threads = agent.most_threads
+        self._blueprint, self._gym = blueprint, gym
+        self._max_grad_norm = learner.max_grad_norm
+        self._threads = torch.get_num_threads()
+        self._gradient = torch.zeros_like(agent.flat)
+        decay = torch.zeros_like(agent.flat)
+        sizes = [parameter.numel() for parameter in agent.parameters()]
+        for parameter, gradient, own_decay in zip(
+            agent.parameters(), self._gradient.split(sizes), decay.split(sizes), strict=True
+        ):
+            if parameter.requires_grad:
+                parameter.grad = gradient.view_as(parameter)
+                own_decay.fill_(learner.weight_decay if parameter.dim() > 1 else 0)
+        self._optimizer = FlatAdam(agent.flat, decay if learner.weight_decay else None)
+        self._returns = Moments().to(agent.device)
+        self._generator = torch.Generator().manual_seed(seed)
+        self._skips = Skips("lower learner.lr, or set gym.normalize_rewards=true")
+        self._version = 0
+
+    def prepare(self, groups: Sequence[Group]) -> None:
+        self._use_threads()
+        self._fragments: list[Fragment] = [group.payload.fragment for group in groups]
+        self._batch, self._metrics = make_batch(
+            self._fragments, self.agent, self._returns, self._gym
+        )
+
+    def train(self, lr: float) -> Update:
+        gym = self._gym
+        losses, log_ratios = [], []
+        norms: list[float] = []
+        for batch in self._minibatches():
+            loss, parts, log_ratio = self.loss(batch)
+            losses.append(parts)
+            log_ratios.append(log_ratio)
+            if gym.target_kl and norms and _kl(log_ratio) > _KL_MARGIN * gym.target_kl:
+                break
+            norms.append(self._descend(loss, lr))
+        # Only now, so that the batch was judged as its sampler saw it.
+        self.agent.observe(joined([each.observations for each in self._fragments]))
+        self._version += 1
+
+        log_ratio = torch.cat(log_ratios)
+        policy_loss, value_loss = torch.stack(losses).mean(0).tolist()
+        metrics = self._metrics | {
+            "policy/loss": policy_loss,
+            "policy/value_loss": value_loss,
+            "policy/approx_kl": _kl(log_ratio),
+            "policy/clipfrac": (log_ratio.expm1().abs() > gym.clip).float().mean().item(),
+            "policy/grad_norm": fmean(norms),
+            "policy/updates": len(norms),
+            "policy/skipped_updates": self._skips.count,
+        }
+        return Update(metrics, Skips.incidents(norms))
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss; then, for the metrics, its policy and value parts and the log ratios."""
+        gym = self._gym
+        policy, values = self.agent.forward(batch.inputs, batch.masks)
+        log_ratio = policy.log_prob(batch.actions) - batch.logprobs
+        ratio = log_ratio.exp()
+        clipped = ratio.clamp(1 - gym.clip, 1 + gym.clip)
+        policy_loss = -torch.minimum(ratio * batch.advantages, clipped * batch.advantages).mean()
+        value_loss = torch.nn.functional.mse_loss(values, batch.targets)
+        loss = policy_loss.add(value_loss, alpha=gym.value_coef)
+        if gym.entropy_coef:
+            loss = loss.sub(policy.entropy().mean(), alpha=gym.entropy_coef)
+        return loss, torch.stack([policy_loss.detach(), value_loss.detach()]), log_ratio.detach()
+
+    def weights(self, dtype: torch.dtype) -> Weights:
+        state = self.agent.state()
+        fingerprints = {name: fingerprint(tensor, dtype) for name, tensor in state.items()}
+        return Weights(self._version, list(state.items()), dtype, fingerprints)
+
+    def save(self, folder: Path) -> None:
+        save_policy(self.agent, self._blueprint, folder)
+        adam = self._optimizer
+        state = {"step": torch.tensor(adam.steps), "exp_avg": adam.mean, "exp_avg_sq": adam.square}
+        state |= self._returns.state_dict(prefix="returns.")
+        state["random"] = self._generator.get_state()
+        save_file(state, folder / "optimizer.safetensors")
+
+    def set_threads(self, count: int) -> None:
+        self._threads = count
+
+    def close(self) -> None:
+        self._fragments = []
+
+    def _minibatches(self) -> Iterator[Batch]:
+        # Equal parts: a batch is seldom an exact multiple, and a few left over make a noisy update.
+        parts = max(round(len(self._batch.actions) / self._gym.minibatch_size), 1)
+        for _ in range(self._gym.epochs):
+            for batch in self._batch.shuffled(parts, self._generator):
+                self._use_threads()
+                pulse.beat()
+                yield batch
+
+    def _descend(self, loss: Tensor, lr: float) -> float:
+        gradient = self._gradient.zero_()
+        loss.backward()
+        norm = math.sqrt(gradient.dot(gradient))
+        if self._skips.allows(norm):
+            if 0 < self._max_grad_norm < norm:
+                gradient *= self._max_grad_norm / norm
+            self._optimizer.step(gradient, lr)
+        return norm
+
+    def _use_threads(self) -> None:
+        if torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
+
+
+def _kl(log_ratio: Tensor) -> float:
+    return (log_ratio.expm1() - log_ratio).mean().item()

@@ -1,0 +1,126 @@
+"""Gymnasium agents, as the loop sees them."""
+
+import functools
+import math
+import statistics
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from headrace.config import Config
+from headrace.config.gym import GymConfig
+from headrace.gym.agent import Blueprint
+from headrace.gym.fragment import Order
+from headrace.gym.learner import PPOLearner
+from headrace.gym.making import CheckedEnv
+from headrace.gym.policy import load_weights
+from headrace.gym.rollout import GymRollout
+from headrace.loop.protocol import Group, Learner, Metrics, Rollout, Task
+
+_RECENT_EPISODES = 100
+_TRAIN, _EVAL = range(2)  # separate random streams under the one seed
+_MASKS = {
+    "observation": "the observation's action_mask",
+    "info": 'info["action_mask"]',
+    "method": "action_masks()",
+}
+
+
+class GymWorkload:
+    replace_zero_variance = False
+
+    def __init__(self, config: Config, gym: GymConfig, env: CheckedEnv) -> None:
+        self.groups_per_step = max(config.rollout.workers, 1)
+        self.blank_record: dict[str, Any] = {"env_steps": 0, "lengths": []}
+        self.environment: dict[str, str] = {}
+        source = env.layout.masks
+        self.notes = [f"actions are masked by {_MASKS[source]}"] if source else []
+        self._config = config
+        # Workers get the environment and the network in their checked forms only.
+        self._gym = gym.model_copy(update={"env": "", "env_config": {}, "model": None})
+        self._env = env
+        self._blueprint = Blueprint(
+            env.layout, gym.hidden, gym.activation, gym.normalize_observations, gym.model
+        )
+        self._recent: deque[tuple[float, int]] = deque(maxlen=_RECENT_EPISODES)
+        self._env_steps = self._episodes = 0
+
+    def rollout_factory(self) -> Callable[[], GymRollout]:
+        config = self._config
+        return functools.partial(
+            GymRollout,
+            self._env,
+            self._blueprint,
+            self._gym,
+            config.rollout,
+            config.eval,
+            math.ceil(self._gym.batch_size / self.groups_per_step),
+            config.deadlines.warn_s,
+        )
+
+    def learner_factory(self) -> Callable[[], Learner]:
+        config = self._config
+        return functools.partial(
+            PPOLearner, self._blueprint, self._gym, config.learner, config.seed
+        )
+
+    def saved_rollout(self, checkpoint: Path) -> Rollout:
+        rollout = self.rollout_factory()()
+        load_weights(rollout.agent, checkpoint)
+        return rollout
+
+    def task(self, index: int) -> Task:
+        return Task({"fragment": index}, Order((self._config.seed, _TRAIN, index)))
+
+    def eval_tasks(self, workers: int) -> list[Task]:
+        episodes = self._config.eval.episodes
+        shares = [len(range(index, episodes, workers)) for index in range(min(workers, episodes))]
+        # Every evaluation starts from the same states, so a change in score is the policy's.
+        return [
+            Task({"evaluation": index}, Order((self._config.seed, _EVAL, index), share))
+            for index, share in enumerate(shares)
+        ]
+
+    def check(self, group: Group) -> None:
+        """Every fragment gives a gradient."""
+
+    def summarise(self, groups: Sequence[Group], seconds: float) -> Metrics:
+        episodes = _episodes(groups)
+        steps = sum(group.record["env_steps"] for group in groups)
+        self._recent.extend(episodes)
+        self._env_steps += steps
+        self._episodes += len(episodes)
+        returns, lengths = _spread(episodes if len(episodes) > _RECENT_EPISODES else self._recent)
+        return {
+            "reward/mean": returns[0],
+            "reward/std": returns[1],
+            "episode/length_mean": lengths,
+            "episode/count": self._episodes,
+            "env_steps": self._env_steps,
+            "speed/env_steps_per_s": steps / seconds,
+        }
+
+    def summarise_eval(self, groups: Sequence[Group]) -> Metrics:
+        episodes = _episodes(groups)
+        returns, lengths = _spread(episodes)
+        return {
+            "eval/reward_mean": returns[0],
+            "eval/reward_std": returns[1],
+            "eval/length_mean": lengths,
+            "eval/episodes": len(episodes),
+        }
+
+
+def _episodes(groups: Sequence[Group]) -> list[tuple[Any, int]]:
+    return [pair for g in groups for pair in zip(g.rewards, g.payload.lengths, strict=True)]
+
+
+def _spread(episodes: Sequence[tuple[float, int]]) -> tuple[tuple[float, float], float]:
+    """The returns' mean and deviation, and the mean length. Not numbers until an episode ends."""
+    if not episodes:
+        return (math.nan, math.nan), math.nan
+    returns, lengths = zip(*episodes, strict=True)
+    mean = statistics.fmean(returns)
+    deviation = math.sqrt(statistics.fmean((each - mean) ** 2 for each in returns))
+    return (mean, deviation), statistics.fmean(lengths)

@@ -1,0 +1,42 @@
+"""Evaluating a checkpoint, in this process."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+
+from headrace.config import Config
+from headrace.config.root import resolved
+from headrace.diagnose.diagnosis import diagnose
+from headrace.diagnose.exceptions import finding_of
+from headrace.diagnose.failure import RunError
+from headrace.errors import InputError
+from headrace.loop.checkpoints import find_checkpoint, step_of
+from headrace.supervise import pulse
+from headrace.supervise.postmortem import HERE, with_notes
+from headrace.workloads import check_job
+
+
+def score(path: Path, overrides: Iterable[str]) -> tuple[Path, dict[str, float]]:
+    """The checkpoint that `path` means, and its evaluation metrics."""
+    folder = find_checkpoint(path)
+    # Scored where it is asked for, whatever hardware it was trained on.
+    defaults = ["rollout.gpus_per_worker=0"]
+    config = resolved(Config.load(folder / "config.toml", [*defaults, *overrides]))
+    if config.llm:
+        if not config.eval.data:
+            raise InputError("this run has no held-out rows; add eval.data=FILE.jsonl")
+        config.llm.data = config.eval.data  # the training rows may be long gone
+        config.llm.model, config.llm.revision = str(folder.absolute() / "model"), None
+    workload = check_job(config)()
+    try:
+        with closing(workload.saved_rollout(folder)) as rollout:
+            rollout.submit(dict(enumerate(workload.eval_tasks(1))))
+            groups = []
+            while rollout.busy:
+                groups += rollout.advance()
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        failure = with_notes(diagnose([], HERE, finding_of(error)), error, pulse.last_remark())
+        raise RunError(failure) from error
+    return folder, {"eval/version": step_of(folder), **workload.summarise_eval(groups)}

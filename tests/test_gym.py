@@ -1,0 +1,253 @@
+"""Whole Gymnasium runs, in this process."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+
+import tiny
+import toy_envs
+from headrace import Config, InputError, RunError, Trainer, load_policy
+from headrace.gym import spaces as space_json
+from headrace.gym.making import check_env
+
+TOYS = Path(toy_envs.__file__)
+BOX, TWO = spaces.Box(-1, 1, (3,)), spaces.Discrete(2)
+
+
+def settings_for(steps=2, lr=1e-2, rollout=(), evaluation=(), **gym):
+    return Config(
+        steps=steps,
+        gym={"batch_size": 128, "minibatch_size": 64, "envs_per_worker": 4} | gym,
+        rollout={"workers": 0, **dict(rollout)},
+        learner={"lr": lr},
+        eval={"every": steps, **dict(evaluation)},
+    )
+
+
+def train(settings, out):
+    with Trainer(settings, out) as trainer:
+        return trainer.fit(), trainer.save()
+
+
+def command(*arguments, **options):
+    program = Path(sys.executable).with_name("headrace")
+    return subprocess.run([program, *arguments], capture_output=True, text=True, **options)
+
+
+SPACES = [
+    (spaces.Discrete(3, start=-1), spaces.Discrete(4, start=2)),
+    (spaces.MultiDiscrete([[2, 3]], start=[[1, 0]]), spaces.MultiDiscrete([2, 4], start=[0, -1])),
+    (spaces.Dict(a=BOX, b=spaces.Tuple([TWO, spaces.MultiBinary(2)])), spaces.MultiBinary(3)),
+    (spaces.Box(-1, 1, (), np.float64), spaces.Box(-1, 1, (2, 1))),
+    (spaces.Box(0, 255, (36, 40, 3), np.uint8), TWO),
+    (spaces.Dict(image=spaces.Box(0, 1, (2, 6, 6)), speed=BOX), TWO),
+]
+
+
+@pytest.mark.parametrize(("observed", "acted"), SPACES, ids=str)
+def test_every_kind_of_space_learns_and_loads(tmp_path, observed, acted):
+    arguments = {"observation_space": observed, "action_space": acted}
+    has_image = "uint8" in str(observed) or "image" in str(observed)
+    steps, lr = (4, 1e-3) if has_image else (12, 1e-2)
+    settings = settings_for(
+        steps, lr, env=toy_envs.Echo, env_config=arguments, normalize_observations=True
+    )
+    metrics, checkpoint = train(settings, tmp_path)
+    assert metrics["eval/reward_mean"] > 0.9
+
+    policy, env = load_policy(checkpoint), toy_envs.Echo(observed, acted)
+    assert (policy.observation_space, policy.action_space) == (observed, acted)
+    assert all(env.step(policy.act(env.reset(seed=seed)[0]))[1] > 0.8 for seed in range(6))
+
+
+def test_unbounded_spaces_survive_json():
+    space = gymnasium.make("CartPole-v1").observation_space
+    text = json.dumps(space_json.to_json(space), allow_nan=False)
+    assert space_json.from_json(json.loads(text)) == space
+
+
+@pytest.mark.parametrize("where", ["observations", "position", "info", "method"])
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_masks_are_found_and_apply_everywhere(tmp_path, where, mode):
+    env = {"env": toy_envs.Picky, "env_config": {"where": where}}
+    if mode:
+        env = {"env": toy_envs.picky_vector, "env_config": {"where": where, "mode": mode}}
+    rollout, evaluation = {"max_staleness": 0}, {"deterministic": False}
+    metrics, checkpoint = train(
+        settings_for(rollout=rollout, evaluation=evaluation, **env), tmp_path
+    )
+    # An update that ignored the masks would see other logprobs, and more than three options.
+    assert metrics["policy/logprob_gap"] < 1e-5
+    assert metrics["policy/entropy"] <= np.log(3)
+
+    policy, picky = load_policy(checkpoint), toy_envs.Picky(where)
+    for seed in range(20):
+        observation, _ = picky.reset(seed=seed)
+        mask = picky.mask if where in ("info", "method") else None
+        assert picky.mask[policy.act(observation, mask, deterministic=seed % 2)]
+
+
+def test_a_loaded_policy_refuses_or_warns_about_bad_input(tmp_path):
+    policy = load_policy(train(settings_for(env=toy_envs.Picky), tmp_path)[1])
+    with pytest.warns(UserWarning, match="trained with masks"):
+        policy.act([0, 0])
+    for observation, mask, message in [
+        ([0, 0, 0], [1] * 9, "has the shape"),
+        ([0, 0], [1] * 8, "has 8 entries"),
+        ([0, 0], [0] * 9, "no legal action"),
+        ([0, np.nan], [1] * 9, "not finite"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            policy.act(observation, mask)
+
+
+class Net(torch.nn.Module):
+    def __init__(self, observation_space, action_space):
+        super().__init__()
+        self.frozen = torch.nn.Parameter(torch.ones(1, 3), requires_grad=False)
+        self.unused = torch.nn.Linear(1, 1)
+        self.body = torch.nn.Linear(observation_space["a"].shape[0], action_space.n + 1)
+
+    def forward(self, observation):
+        output = self.body(observation["a"] * self.frozen)
+        return output[:, :-1], output[:, -1]
+
+
+def test_a_users_own_module(tmp_path):
+    arguments = {"observation_space": spaces.Dict(a=BOX), "action_space": TWO}
+    metrics, checkpoint = train(
+        settings_for(4, env=toy_envs.Echo, env_config=arguments, model=Net), tmp_path
+    )
+    assert metrics["eval/reward_mean"] == 1
+    with pytest.raises(InputError, match=r"load_policy\(path, model=\.\.\.\)"):
+        load_policy(tmp_path)
+    assert load_policy(checkpoint, model=Net).act({"a": BOX.high}) == 1
+    with pytest.raises(InputError, match="recorded by name only"):
+        Config.load(tmp_path / "config.toml")
+
+
+def test_stale_fragments_still_learn_and_the_kl_stop_stops(tmp_path):
+    settings = Config.load(
+        "cartpole", ["steps=20", "rollout.max_staleness=3", "gym.target_kl=0.01"]
+    )
+    with Trainer(settings, tmp_path) as trainer:
+        lines = []
+        for _ in range(settings.steps):
+            while trainer._loop._feed.generating:  # as workers faster than the learner would
+                trainer._loop._feed._collect()
+            lines.append(trainer.step())
+    assert max(line["async/staleness_max"] for line in lines) == 3
+    assert min(line["policy/updates"] for line in lines) < 16
+    assert lines[-1]["eval/reward_mean"] > 200
+
+
+def test_one_seed_repeats_exactly(tmp_path):
+    settings = settings_for(
+        3, rollout={"max_staleness": 0}, env="Pendulum-v1", normalize_rewards=True
+    )
+    saved = [train(settings, tmp_path / name)[1] / "policy.safetensors" for name in "ab"]
+    assert saved[0].read_bytes() == saved[1].read_bytes()
+    assert tiny.read_rows(tmp_path / "a/metrics.jsonl")[1]["reward/mean"] is None  # none has ended
+
+
+@pytest.mark.parametrize(
+    ("env", "arguments", "native"),
+    [
+        ("CartPole-v1", {}, True),
+        ("CartPole", {"sutton_barto_reward": True}, True),
+        ("gymnasium.envs:Pendulum-v1", {"g": 2.0}, False),
+        (f"{TOYS}:Counter", {"length": 5}, False),
+        (lambda config: toy_envs.Counter(config["length"]), {"length": 5}, False),
+    ],
+)
+def test_ways_to_name_an_environment(env, arguments, native):
+    maker = check_env(settings_for(env=env, env_config=arguments).gym).maker
+    made = maker.make(2)
+    assert isinstance(made, list) != native
+    inner = (made if native else made[1]).unwrapped
+    assert all(value in vars(inner).values() for value in arguments.values())
+
+
+@pytest.mark.parametrize(
+    ("gym", "message"),
+    [
+        ({"env": "CartPol-v1"}, "did you mean CartPole-v1?"),
+        ({"env": str(TOYS)}, "name the class too"),
+        ({"env": f"{TOYS}:Countr"}, "did you mean Counter?"),
+        ({"env": "Pendulum-v1", "env_config": {"gravity": 1}}, "unexpected keyword argument"),
+        ({"env": dict}, "failed to start|not a gymnasium.Env"),
+        ({"env": lambda: toy_envs.Echo(BOX, spaces.Dict(a=TWO))}, "cannot act in"),
+        ({"env": "CartPole-v1", "model": lambda *_: torch.nn.Linear(4, 3)}, "should return"),
+    ],
+)
+def test_bad_input(tmp_path, gym, message):
+    with pytest.raises(InputError, match=message):
+        train(settings_for(**gym), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("env", "how", "says"),
+    [
+        (toy_envs.Faulty, "raises", "(?s)the lever snapped.*last given the action [01]"),
+        (toy_envs.Faulty, "hangs", "(?s)hung while in an environment.*last given the action"),
+        (toy_envs.Faulty, "no legal action", "(?s)has no legal action.*after 2 steps"),
+        (toy_envs.Faulty, "nan observation", "an observation that is not finite"),
+        (toy_envs.Faulty, "infinite reward", "a reward that is not finite"),
+        (toy_envs.faulty_processes, "raises", "(?s)the lever snapped.*last given the action"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_a_failing_environment_is_named_with_its_seed(tmp_path, env, how, says):
+    settings = settings_for(env=env, env_config={"how": how}, rollout={"call_timeout_s": 2})
+    settings.eval.every = 0
+    with pytest.raises(RunError, match=says) as raised:
+        train(settings, tmp_path)
+    assert raised.match(r"environment \d \(seed \d*[13579]\)")
+
+
+def test_train_eval_and_load_from_the_command_line_without_ray(tmp_path):
+    done = command("train", "cartpole", "steps=15", "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    trained = tiny.read_rows(tmp_path / "metrics.jsonl")[-1]["eval/reward_mean"]
+    assert trained > 100
+
+    scored = json.loads(command("eval", tmp_path, "--json").stdout)
+    assert (scored["eval/version"], scored["eval/reward_mean"]) == (15, trained)
+    script = f"""
+import sys, headrace
+print(headrace.load_policy({str(tmp_path)!r}).act([0, 0, 0.1, 1]), "ray" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1 False\n"
+
+
+def test_eval_scores_a_language_model_too(config, data, tmp_path):
+    metrics, _ = train(config(eval={"every": 4, "data": data}), tmp_path)
+    scored = json.loads(command("eval", tmp_path, "--json").stdout)
+    assert scored["eval/reward_mean"] == pytest.approx(metrics["eval/reward_mean"])
+    with pytest.raises(InputError, match="transformers loads"):
+        load_policy(tmp_path)
+
+
+def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path):
+    _, checkpoint = train(settings_for(env=toy_envs.Counter), tmp_path)
+    (checkpoint / "policy.safetensors").write_bytes(b"")
+    with pytest.raises(InputError, match=r"damaged: policy\.safetensors"):
+        load_policy(tmp_path)
+    (checkpoint / "checkpoint.json").write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match="newer Headrace"):
+        load_policy(tmp_path)
+
+
+@pytest.mark.parametrize("recipe", ["cartpole", "pendulum", "masked"])
+def test_the_recipes_run(tmp_path, recipe):
+    metrics, _ = train(Config.load(recipe, ["steps=1", "eval.episodes=2"]), tmp_path)
+    assert metrics["env_steps"] >= 2048
+    assert metrics["eval/episodes"] == 2

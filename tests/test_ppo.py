@@ -1,0 +1,185 @@
+"""PPO's arithmetic, against values worked by hand."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+from hypothesis import given
+from hypothesis import strategies as st
+
+import toy_envs
+from headrace.config.gym import GymConfig
+from headrace.config.learner import LearnerConfig
+from headrace.gym.adam import FlatAdam
+from headrace.gym.advantages import estimate
+from headrace.gym.agent import Agent, Blueprint
+from headrace.gym.batch import Batch, make_batch
+from headrace.gym.distributions import CategoricalHead, Gaussian
+from headrace.gym.envs import Serial, Vector
+from headrace.gym.layout import Layout
+from headrace.gym.learner import PPOLearner
+from headrace.gym.normalise import Moments
+from headrace.gym.runner import Runner
+from headrace.gym.sampler import NumpySampler, make_sampler
+
+LAYOUT = Layout(toy_envs.Counter.observation_space, spaces.Discrete(2), None)
+BLUEPRINT = Blueprint(LAYOUT, [], "tanh", False, None)
+CPU = torch.device("cpu")
+
+
+def collect(mode, steps, whole_episodes=False):
+    made = toy_envs.two_counters(mode)
+    agent = Agent(BLUEPRINT, CPU)
+    runner = Runner((Vector if mode else Serial)(LAYOUT, made), make_sampler(agent))
+    runner.reset(0)
+    work = runner.collect(steps, 0.5, whole_episodes=whole_episodes, version=lambda: 0)
+    try:
+        while True:
+            next(work)
+    except StopIteration as finished:
+        return finished.value, runner.take_episodes(), agent
+
+
+def by_env(fragment, rows):
+    column = fragment.real.nonzero()[1]
+    return [rows[column == index].tolist() for index in range(2)]
+
+
+def advantages(fragment, ratio=1.0):
+    """With V(s) = 10 s + 10, and gamma = lambda = 1/2."""
+    values, finals = (10 * each[0][:, 0] + 10 for each in (fragment.observations, fragment.finals))
+    ratios = np.full(len(values), ratio, np.float32)
+    found = estimate(fragment, fragment.rewards, values, finals, ratios, 0.5, 0.5)
+    return [by_env(fragment, each) for each in found]
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_advantages_across_endings_time_limits_and_every_autoreset_mode(mode):
+    fragment, episodes, _ = collect(mode, steps=7)
+    # The deltas are 1 + 20/2 - 10 = 1 for a first step, then 2 + 0 - 20 = -18 at a true ending.
+    ended = [1 - 18 / 4, -18]
+    # Toward a time limit: 1, then 2 + 30/2 - 20 = -3, then 3 + 40/2 - 30 = -7 on the final state.
+    limited = [1 + (-3 - 7 / 4) / 4, -3 - 7 / 4, -7]
+    # A fragment's end bootstraps too: 1 + 20/2 - 10.
+    (first, second), (_, targets) = advantages(fragment)
+    assert first == [*ended, *ended]
+    assert second == [*limited, 1]
+    assert targets == [limited[0] + 10, limited[1] + 20, limited[2] + 30, 11]
+    assert sorted(episodes) == [(3, 2), (3, 2), (6, 3)]
+    assert by_env(fragment, fragment.discounted) == [[1, 2.5, 1, 2.5], [1, 2.5, 4.25, 1]]
+
+
+def test_a_stale_trace_is_weighted_by_the_ratio():
+    fragment, _, _ = collect(None, steps=4)
+    (first, _), (targets, _) = advantages(fragment, ratio=0.5)
+    assert first == [1 - 18 / 8, -18]
+    assert targets == [10 + (1 - 18 / 8) / 2, 20 - 18 / 2]
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_complete_episodes_cuts_none(mode):
+    fragment, episodes, _ = collect(mode, steps=7, whole_episodes=True)
+    first, second = by_env(fragment, fragment.rewards)
+    assert (first, second) == ([1, 2] * (len(first) // 2), [1, 2, 3] * 2)
+    assert sum(length for _, length in episodes) == len(fragment.rewards) >= 7
+    assert fragment.finals[0].tolist() == [[3], [3]]
+
+
+def test_a_stale_action_is_weighted_by_the_ratio_to_its_sampler():
+    fragment, _, agent = collect(None, steps=2)
+    settings = GymConfig(env="x", normalize_advantages=False, gamma=0)
+    fresh, metrics = make_batch([fragment], agent, Moments(), settings)
+    assert metrics["policy/logprob_gap"] < 1e-6
+
+    fragment.logprobs[:] -= np.log([0.25, 5])
+    stale, _ = make_batch([fragment], agent, Moments(), settings)
+    assert (stale.advantages / fresh.advantages).tolist() == pytest.approx([0.25, 2])
+    assert torch.equal(stale.logprobs, fresh.logprobs)
+
+
+def test_the_loss():
+    learner = PPOLearner(BLUEPRINT, GymConfig(env="x", entropy_coef=0.1), LearnerConfig(), 0)
+    learner.agent.flat.zero_()  # both actions have probability 1/2, and every value is 0
+    ratios, gains = torch.tensor([2, 2, 0.5, 0.5]), torch.tensor([1.0, -1, 1, -1])
+    actions = torch.zeros(4, 1, dtype=torch.int64)
+    batch = Batch([torch.ones(4, 1)], None, actions, (0.5 / ratios).log(), gains, 3 * gains)
+    expected = -(1.2 - 2 + 0.5 - 0.8) / 4 + 0.5 * 9 - 0.1 * math.log(2)
+    assert learner.loss(batch)[0].item() == pytest.approx(expected)
+
+
+@given(st.lists(st.booleans(), min_size=5, max_size=5), st.sampled_from([0.0, 1, 1e4]))
+def test_any_mask_gives_finite_gradients_and_legal_actions(mask, scale):
+    logits = (scale * torch.tensor([[1.0, -2, 3, -4, 5]])).requires_grad_()
+    masks = torch.tensor([mask]).expand(200, -1)
+    policy = CategoricalHead([2, 3])(logits.expand(200, -1), masks)
+    actions = policy.sample(torch.Generator().manual_seed(0))
+    (policy.log_prob(actions) + policy.entropy()).sum().backward()
+
+    assert logits.grad.isfinite().all()
+    assert not logits.grad[0][~masks[0]].any()
+    for chosen, part in zip(
+        torch.cat([actions, policy.mode()]).T, (mask[:2], mask[2:]), strict=True
+    ):
+        assert all(part[index] or not any(part) for index in chosen)
+
+
+def test_the_distributions_equal_torchs():
+    generator = torch.Generator().manual_seed(0)
+    logits, log_std = torch.tensor([[0.0, 1, -1]]).expand(20_000, -1), torch.tensor([0.0, -1, 1])
+    reference = torch.distributions
+    for ours, theirs in [
+        (CategoricalHead([3])(logits, None), reference.Categorical(logits=logits[:, None])),
+        (Gaussian(logits, log_std), reference.Normal(logits, log_std.exp())),
+    ]:
+        actions = ours.sample(generator)
+        torch.testing.assert_close(ours.log_prob(actions), theirs.log_prob(actions).sum(1))
+        torch.testing.assert_close(ours.entropy(), theirs.entropy().sum(1))
+        assert abs(ours.log_prob(actions).mean() + ours.entropy()[0]) < 0.03
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.parametrize("acted", [spaces.MultiDiscrete([3, 3]), spaces.Box(-1, 1, (2,))], ids=str)
+def test_the_numpy_sampler_draws_from_the_agents_policy(acted, activation):
+    observed = spaces.Tuple([spaces.MultiDiscrete([2, 3], start=[1, 0]), spaces.Box(-1, 1, (2, 2))])
+    layout = Layout(observed, acted, None)
+    agent = Agent(Blueprint(layout, [8, 8], activation, True, None), CPU)
+    sampler = make_sampler(agent)
+    assert isinstance(sampler, NumpySampler)
+    # Changed afterwards, as a weight update would.
+    agent.flat.normal_(0, 0.5, generator=torch.Generator().manual_seed(0))
+    observed.seed(0)
+    rows = layout.stack([observed.sample() for _ in range(5000)])
+    agent.observe(rows)
+    masks = np.tile([True, False, True, True, True, False], (5000, 1)) if layout.choices else None
+
+    sampler.seed(0)
+    actions, logprobs = map(torch.from_numpy, sampler.act(rows, masks, deterministic=False))
+    policy = agent.policy(rows, masks)
+    torch.testing.assert_close(logprobs, policy.log_prob(actions), atol=1e-4, rtol=1e-4)
+    assert abs(logprobs.mean() + policy.entropy().mean()) < 0.05
+    best = torch.from_numpy(sampler.act(rows, masks, deterministic=True)[0])
+    torch.testing.assert_close(best, policy.mode(), atol=1e-4, rtol=1e-4)
+
+
+def test_adam_equals_torchs():
+    ours, theirs = torch.ones(5), torch.ones(5, requires_grad=True)
+    flat = FlatAdam(ours, torch.full((5,), 0.1))
+    reference = torch.optim.AdamW([theirs], 0.01, eps=1e-5, weight_decay=0.1)
+    for gradient in torch.randn(20, 5, generator=torch.Generator().manual_seed(0)) / 1000:
+        theirs.grad = gradient
+        reference.step()
+        flat.step(gradient, 0.01)
+    torch.testing.assert_close(ours, theirs.detach())
+
+
+def test_running_moments_equal_those_of_all_the_rows():
+    rows, moments = (
+        5 + 3 * torch.randn(100, 2, generator=torch.Generator().manual_seed(0)),
+        Moments((2,)),
+    )
+    for part in rows.split([1, 60, 39]):
+        moments.update(part)
+    torch.testing.assert_close(moments(rows), (rows - rows.mean(0)) / rows.std(0, correction=0))

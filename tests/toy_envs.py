@@ -1,0 +1,157 @@
+"""Small environments with known answers."""
+
+import os
+import time
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+
+class Counter(gym.Env):
+    """Observes its step count, earns it too, and ends after `length` steps."""
+
+    observation_space = spaces.Box(0, 99, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=3, by_time_limit=False):
+        self.length, self.by_time_limit = length, by_time_limit
+        self.buffer = np.zeros(1, np.float32)  # reused, as many real environments do
+
+    def reset(self, *, seed=None, options=None):
+        self.buffer[:] = 0
+        return self.buffer, {}
+
+    def step(self, action):
+        self.buffer += 1
+        over = self.buffer[0] == self.length
+        limited = self.by_time_limit
+        return self.buffer, float(self.buffer[0]), over and not limited, over and limited, {}
+
+
+def two_counters(mode):
+    """One that terminates after 2 steps, and one that meets its time limit after 3."""
+    makers = [lambda: Counter(2), lambda: Counter(3, by_time_limit=True)]
+    if mode is None:
+        return [make() for make in makers]
+    # Gymnasium's own vector does not copy a final observation before it resets.
+    copying = [lambda m=m: gym.wrappers.TransformObservation(m(), np.copy, None) for m in makers]
+    return SyncVectorEnv(copying, autoreset_mode=mode)
+
+
+class Echo(gym.Env):
+    """Shows one of two observations, and pays 1 for the action that goes with it."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.shown = [_corner(observation_space, side) for side in (0, 1)]
+        self.wanted = [_corner(action_space, side) for side in (0, 1)]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = self.np_random.integers(2)
+        return self.shown[self.side], {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        miss = np.abs(np.asarray(action, float) - self.wanted[self.side])
+        return self.shown[0], float(1 - np.minimum(miss, 1).mean()), True, False, {}
+
+
+def _corner(space, side):
+    match space:
+        case spaces.Dict():
+            return {key: _corner(part, side) for key, part in space.items()}
+        case spaces.Tuple():
+            return tuple(_corner(part, side) for part in space)
+        case spaces.Box():
+            return space.high if side else space.low
+        case spaces.Discrete():
+            return space.start + side * (space.n - 1)
+        case spaces.MultiDiscrete():
+            return space.start + side * (space.nvec - 1)
+    return np.full(space.shape, side, np.int8)
+
+
+class Picky(gym.Env):
+    """Allows a random third of its actions, raises on any other, and pays for high ones."""
+
+    action_space = spaces.Discrete(9)
+
+    def __init__(self, where="info"):
+        self.where = where
+        self.observation_space = plain = spaces.Box(-1, 1, (2,))
+        if where in ("observations", "position"):
+            self.observation_space = spaces.Dict(
+                {where: plain, "action_mask": spaces.MultiBinary(9)}
+            )
+        if where == "method":
+            self.action_masks = lambda: self.mask
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self._show()
+
+    def step(self, action):
+        if not self.mask[action]:
+            raise ValueError(f"illegal action {action}")
+        self.steps += 1
+        observation, info = self._show()
+        if over := self.steps == 4:
+            self.mask[:] = 0  # nothing is legal once it is over
+        return observation, action / 8, over, False, info
+
+    def _show(self):
+        self.mask = (self.np_random.permutation(9) < 3).astype(np.int8)
+        plain = np.zeros(2, np.float32)
+        if self.where in ("info", "method"):
+            return plain, {"action_mask": self.mask} if self.where == "info" else {}
+        return {self.where: plain, "action_mask": self.mask}, {}
+
+
+def picky_vector(where, mode):
+    return SyncVectorEnv([lambda: Picky(where)] * 3, autoreset_mode=mode)
+
+
+class Faulty(Counter):
+    """The one with an odd seed fails at its second step."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.odd = how, False
+
+    def reset(self, *, seed=None, options=None):
+        self.odd = self.odd if seed is None else seed % 2 == 1
+        return super().reset()[0], {"action_mask": [1, 1]}
+
+    def step(self, action):
+        observation, reward, *ends, _ = super().step(action)
+        how = self.how if self.odd and reward == 2 else None
+        match how:
+            case "raises":
+                raise ZeroDivisionError("the lever snapped")
+            case "crashes":
+                os.abort()
+            case "hangs":
+                time.sleep(600)
+        observation = observation * np.nan if how == "nan observation" else observation
+        info = {"action_mask": [how != "no legal action"] * 2}
+        return observation, np.inf if how == "infinite reward" else reward, *ends, info
+
+
+def faulty_processes(how):
+    return AsyncVectorEnv([lambda: Faulty(how)] * 2, context="fork")
+
+
+def slow_counter():
+    return gym.wrappers.TransformReward(Counter(), lambda reward: time.sleep(0.02) or reward)
+
+
+def rllib_example(actions, size):
+    from ray.rllib.examples.envs.classes.action_mask_env import ActionMaskEnv
+
+    return ActionMaskEnv(
+        {"action_space": spaces.Discrete(actions), "observation_space": spaces.Box(-1, 1, (size,))}
+    )
