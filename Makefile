@@ -22,10 +22,12 @@ lint: install
 test: lint
 	$(BIN)/pytest
 
-# As in somebody else's job: their Ray, and no torch. Ray is first shown to keep to loopback.
+# As in somebody else's job: their Ray, and no torch.
+# That Ray listens on every interface, so it gets a network of its own.
 test-old-ray: .venv-old-ray/.installed
 	.venv-old-ray/bin/pytest --noconftest -k dashboard tests/test_quiet.py
-	.venv-old-ray/bin/pytest --noconftest tests/test_explain.py
+	unshare --net $$([ $$(id -u) = 0 ] || echo --map-root-user) sh -c \
+		'ip link set lo up && .venv-old-ray/bin/pytest --noconftest tests/test_explain.py'
 
 .venv-old-ray/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-old-ray

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace import Config, InputError
+from headrace import Config, InputError, workloads
 from headrace.config.root import resolved, to_toml
 from headrace.recipes import recipes
 
@@ -111,3 +111,9 @@ def test_a_function_is_recorded_by_name_and_asked_for_again(tmp_path):
     (tmp_path / "config.toml").write_text(to_toml(config))
     with pytest.raises(InputError, match=r"builtins\.len was a Python object"):
         Config.load(tmp_path / "config.toml")
+
+
+def test_a_library_too_old_to_train_with_is_named(config, monkeypatch):
+    monkeypatch.setattr(workloads, "version", {"torch": "2.10.0+cpu", "transformers": "4.57.1"}.get)
+    with pytest.raises(InputError, match=r"needs transformers>=5\.0, and 4\.57\.1 is installed"):
+        workloads.check_job(config())

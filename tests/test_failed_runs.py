@@ -12,22 +12,27 @@ import psutil
 import pytest
 
 import tiny
-from headrace import InputError, RunError, Trainer
+from headrace import Config, InputError, RunError, Trainer
 from headrace.cluster.launch import ray_session
 from headrace.diagnose.afterwards import why
 from headrace.llm.learner import GRPOLearner
 from headrace.supervise.family import is_alive
 from injection import survivors
 
-IN_PLACE = {"reward_processes": 0, "call_timeout_s": 3}
+
+def quick(tmp_path, **changes):
+    """A Gymnasium run, which starts seconds sooner than a language model's."""
+    gym = {
+        "env": f"{Path(__file__).with_name('toy_envs.py')}:MeetsAFault",
+        "env_config": {"folder": str(tmp_path)},
+        "batch_size": 64,
+    }
+    return Config(**{"steps": 100_000, "gym": gym, "rollout": {"workers": 0}} | changes)
 
 
 def start(tmp_path, settings):
-    env = os.environ | {"FAULT_FILE": str(tmp_path / "fault")}
-    process = subprocess.Popen(
-        tiny.command(tmp_path, settings), stderr=subprocess.PIPE, text=True, env=env
-    )
-    next(line for line in process.stderr if "tokens/s" in line)
+    process = subprocess.Popen(tiny.command(tmp_path, settings), stderr=subprocess.PIPE, text=True)
+    next(line for line in process.stderr if "steps/s" in line)
     return process
 
 
@@ -40,10 +45,9 @@ def start(tmp_path, settings):
     ],
 )
 def test_the_record_is_printed_last_saved_and_read_by_why(
-    config, tmp_path, fault, workers, cause, frame, status
+    tmp_path, fault, workers, cause, frame, status
 ):
-    llm = {"reward": tiny.reward("meets_a_fault")}
-    settings = config(steps=10_000, llm=llm, rollout=IN_PLACE | {"workers": workers})
+    settings = quick(tmp_path, rollout={"workers": workers, "call_timeout_s": 3})
     with start(tmp_path, settings) as process:
         (tmp_path / "next").write_text(fault)
         (tmp_path / "next").rename(tmp_path / "fault")
@@ -63,8 +67,8 @@ def test_the_record_is_printed_last_saved_and_read_by_why(
         process.kill()
 
 
-def test_a_killed_driver_is_reported_and_takes_ray_with_it(config, tmp_path):
-    with start(tmp_path, config(steps=10_000, rollout={"workers": 1})) as process:
+def test_a_killed_driver_is_reported_and_takes_ray_with_it(tmp_path):
+    with start(tmp_path, quick(tmp_path, rollout={"workers": 1})) as process:
         family = psutil.Process(process.pid).children(recursive=True)
         process.kill()
         printed = process.stderr.read()
@@ -76,9 +80,9 @@ def test_a_killed_driver_is_reported_and_takes_ray_with_it(config, tmp_path):
     assert list(filter(is_alive, family)) == []
 
 
-def test_a_suspended_run_is_not_taken_for_hung(config, tmp_path):
+def test_a_suspended_run_is_not_taken_for_hung(tmp_path):
     deadlines = {"rollout_s": 2, "train_s": 2, "sync_s": 2}
-    with start(tmp_path, config(steps=30, deadlines=deadlines)) as process:
+    with start(tmp_path, quick(tmp_path, steps=200, deadlines=deadlines)) as process:
         process.send_signal(signal.SIGSTOP)
         time.sleep(4)
         process.send_signal(signal.SIGCONT)
@@ -127,7 +131,9 @@ def test_a_debugger_is_left_alone(config, tmp_path):
         "    return len(completion)\n"
     )
     llm = {"reward": f"{tmp_path}/rewards.py:score"}
-    command = tiny.command(tmp_path, config(llm=llm, rollout=IN_PLACE | {"call_timeout_s": 1}))
+    command = tiny.command(
+        tmp_path, config(llm=llm, rollout={"reward_processes": 0, "call_timeout_s": 1})
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=os.environ | {"PYTHONBREAKPOINT": ""}, **pipes) as process:
         assert "rewards.py" in process.stdout.readline()
@@ -152,10 +158,10 @@ def test_a_disk_that_fills_in_a_save_is_named_and_the_old_checkpoint_stays(confi
     assert [path.name for path in (copy / "checkpoints").iterdir()] == ["step-1"]
 
 
-def test_a_long_temp_path_does_not_break_rays_sockets(config, tmp_path, monkeypatch):
+def test_a_long_temp_path_does_not_break_rays_sockets(tmp_path, monkeypatch):
     long = tmp_path / ("x" * 80)
     long.mkdir()
-    settings = config(steps=1, rollout={"workers": 1})
+    settings = quick(tmp_path, steps=1, rollout={"workers": 1})
     done = tiny.run_command(tmp_path, settings, env=os.environ | {"TMPDIR": str(long)})
     assert done.returncode == 0, done.stderr
 
@@ -176,3 +182,10 @@ def test_why_on_a_run_that_left_no_record_reads_its_logs(tmp_path):
     failure = why(str(tmp_path))
     assert failure.role == "rollout-1"
     assert "llm.engine_args.gpu_memory_utilization=0.99" in failure.fix
+
+
+def test_an_old_ray_is_not_started_where_others_could_reach_it(monkeypatch):
+    monkeypatch.setattr("ray.__version__", "2.51.1")
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"lo": [], "eth0": []})
+    with pytest.raises(InputError, match="every interface"), ray_session():
+        pass

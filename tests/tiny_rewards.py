@@ -3,7 +3,6 @@
 import os
 import random
 import time
-from pathlib import Path
 
 
 def digits(completion, row):
@@ -39,15 +38,6 @@ def fails_sometimes(completion, row, token_ids):
 
 def prints_its_process(completion, row, token_ids):
     print(f"scoring in {os.getpid()}")
-    return sum(token_ids) / 100
-
-
-def meets_a_fault(completion, row, token_ids):
-    """From the first call after the file named by FAULT_FILE appears, which names the fault."""
-    import faults
-
-    if (trigger := Path(os.environ["FAULT_FILE"])).exists():
-        faults.Role(trigger.read_text(), trigger.parent).work()
     return sum(token_ids) / 100
 
 

@@ -2,11 +2,14 @@
 
 import os
 import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+import faults
 
 
 class Counter(gym.Env):
@@ -139,6 +142,19 @@ class Faulty(Counter):
         observation = observation * np.nan if how == "nan observation" else observation
         info = {"action_mask": [how != "no legal action"] * 2}
         return observation, np.inf if how == "infinite reward" else reward, *ends, info
+
+
+class MeetsAFault(Counter):
+    """At its first step after `folder/fault` appears, which names the fault."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.trigger = Path(folder, "fault")
+
+    def step(self, action):
+        if self.trigger.exists():
+            faults.Role(self.trigger.read_text(), self.trigger.parent).work()
+        return super().step(action)
 
 
 def faulty_processes(how):

@@ -29,6 +29,7 @@ SAME_WORK = [
     "gym.epochs=4",
     "gym.hidden=[64,64]",
     "gym.normalize_rewards=false",
+    "gym.normalize_observations=false",
 ]
 QUIET = ["eval.every=0", "checkpoint.every=0"]
 
@@ -109,16 +110,20 @@ def speed(options):
         for threads in (1, 2):
             run = lambda n=threads: theirs("sb3_peer.py", 25, threads=n)  # noqa: E731
             layouts.append(("Stable-Baselines3", f"{threads} thread(s)", run))
-        modes = ["SYNC", "VECTOR_ENTRY_POINT"] if native else ["SYNC"]
+        modes = ["sync", "vector_entry_point"] if native else ["sync"]
         for runners, mode in itertools.product((0, 1, 2), modes):
             own = {"runners": runners, "vectorize": mode, "threads": 1}
-            run = lambda own=own: theirs("rllib_peer.py", 12, **own)  # noqa: E731
-            layouts.append(("RLlib", f"{runners} runner(s), {mode.lower()}", run))
-        best = {}
-        for trainer, layout, run in layouts:
-            found = median(run() for _ in range(options.repeats))
-            best[trainer] = max(best.get(trainer, 0), found)
-            show(trainer, layout, f"{found:,.0f}")
+            run = lambda own=own: theirs("rllib_peer.py", 10, **own)  # noqa: E731
+            layouts.append(("RLlib", f"{runners} runner(s), {mode}", run))
+        rates = [[run()] for _, _, run in layouts]
+        fastest = {layouts[n][0]: n for n in sorted(range(len(layouts)), key=rates.__getitem__)}
+        # In turns, so that a slow minute of the machine's falls on all three.
+        for _, index in itertools.product(range(options.repeats - 1), fastest.values()):
+            rates[index].append(layouts[index][2]())
+        for (trainer, layout, _), own in zip(layouts, rates, strict=True):
+            spread = f" ({min(own):,.0f} to {max(own):,.0f})" * (len(own) > 1)
+            show(trainer, layout, f"{median(own):,.0f}{spread}")
+        best = {layouts[n][0]: m for m, n in sorted((median(r), n) for n, r in enumerate(rates))}
         for peer in ("Stable-Baselines3", "RLlib"):
             print(f"\nHeadrace is {best['Headrace'] / best[peer]:.1f}x {peer}'s best.")
 
@@ -159,7 +164,7 @@ def main():
     parser.add_argument("--peer", required=True, help="a Python that has the peers")
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "Pendulum-v1"])
-    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--recipes", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--plot", default=HERE.parents[1] / "docs/gym-curves.png")

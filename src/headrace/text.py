@@ -1,6 +1,7 @@
 """Reading the text files that users write."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -50,3 +51,8 @@ def is_unicode(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
+
+
+def release(version: str) -> tuple[int, ...]:
+    """(2, 13) for "2.13.0+cpu"."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))

@@ -1,9 +1,12 @@
 """Choosing a config's workload."""
 
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from headrace.config import Config
+from headrace.errors import InputError
+from headrace.text import release
 
 if TYPE_CHECKING:
     from headrace.loop.protocol import Workload
@@ -11,6 +14,7 @@ if TYPE_CHECKING:
 
 def check_job(config: Config) -> Callable[[], "Workload"]:
     """Find what mistakes can be found without torch, which takes seconds; the result loads it."""
+    _require("torch", (2, 6))
     if gym := config.gym:
         from headrace.gym.making import check_env
 
@@ -25,6 +29,7 @@ def check_job(config: Config) -> Callable[[], "Workload"]:
 
     from headrace.llm.task import check_task
 
+    _require("transformers", (5, 0))
     llm = config.llm
     assert llm is not None
     task = check_task(config, llm)
@@ -35,3 +40,10 @@ def check_job(config: Config) -> Callable[[], "Workload"]:
         return LLMWorkload(config, llm, task)
 
     return llm_workload
+
+
+def _require(package: str, oldest: tuple[int, int]) -> None:
+    found = version(package)
+    if release(found) < oldest:
+        wanted = f"{package}>={oldest[0]}.{oldest[1]}"
+        raise InputError(f"training needs {wanted}, and {found} is installed; upgrade it")

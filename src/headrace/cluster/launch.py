@@ -13,8 +13,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import psutil
+
 from headrace.cluster.cpus import cpu_limit
 from headrace.errors import InputError
+from headrace.text import release
 
 _EMBEDDED_ENV = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: bind to loopback on any system
@@ -22,6 +25,7 @@ _EMBEDDED_ENV = {
     "RAY_AUTH_MODE": "token",
 }
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+_OLDEST_PRIVATE_RAY = (2, 61)
 _CONNECT_TIMEOUT_S = 5
 _LONGEST_SOCKET = "/ray/session_2026-01-01_00-00-00_000000_0000000/sockets/plasma_store"
 _LONGEST_TEMP_FOLDER = 107 - len(_LONGEST_SOCKET)
@@ -52,6 +56,11 @@ def _start_embedded(options: dict[str, Any], stack: ExitStack) -> None:
     import ray
     from ray._private import node, ray_constants
 
+    if release(ray.__version__) < _OLDEST_PRIVATE_RAY and set(psutil.net_if_addrs()) != {"lo"}:
+        raise InputError(
+            f"Ray {ray.__version__} may listen on every interface, with no token; upgrade to "
+            "2.61 or later, or start Ray yourself and set cluster.address"
+        )
     options = {"num_cpus": cpu_limit(), "include_dashboard": False} | _QUIET | options
     if folder := _shorter_temp_folder():
         options.setdefault("_temp_dir", folder)

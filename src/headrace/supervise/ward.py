@@ -90,8 +90,9 @@ class Ward:
         faulthandler.enable(2)
         files = {STACK_SIGNAL: self.station.stacks} if STACK_SIGNAL else {}
         for name, number in ENDING_SIGNALS.items():
-            # Ray's own handler ends a worker too; a driver's may not.
-            if signal.getsignal(number) == signal.SIG_DFL or not self._is_driver:
+            # Ray's own handler for SIGTERM ends a worker too; any other handler may not.
+            is_rays = name == "SIGTERM" and not self._is_driver
+            if is_rays or signal.getsignal(number) == signal.SIG_DFL:
                 files[number] = self.station.signal_stack(name)
         self._signals = list(files)
         for number, path in files.items():

@@ -1,0 +1,27 @@
+"""Deaths that need a full machine to stage, from the traces that they leave."""
+
+from contextlib import closing
+
+from headrace.loop.monitor import Monitor
+from headrace.observe.events import Events
+from headrace.supervise.postmortem import after_death
+from headrace.supervise.station import Station
+
+
+def test_memory_is_blamed_only_if_the_kernel_killed_for_it(tmp_path):
+    station, log = Station(tmp_path / "station"), tmp_path / "log"
+    station.create()
+    station.gauge.set_memory(3 << 30)
+    log.write_text("step 1\n")
+
+    assert after_death("learner-0", station, log, killed_for_memory=False).kind == "signal"
+    failure = after_death("learner-0", station, log, killed_for_memory=True)
+    assert (failure.kind, failure.cause.type) == ("host_memory", "SIGKILL")
+    assert "of host memory" in failure.evidence
+
+    with (
+        closing(Events(tmp_path / "events", print)) as events,
+        closing(Monitor(station, [], events)) as monitor,
+    ):
+        monitor._check()
+    assert "last seen in use: driver 3.0 GiB" in monitor.with_memory_use(failure).evidence
