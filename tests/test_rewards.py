@@ -133,9 +133,9 @@ def test_a_failure_is_a_cause_never_a_zero_and_the_next_call_works(pool, body, c
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("import not_a_module", r"No module named 'not_a_module'.*rewards.py\", line 1"),
+        ("import not_a_module", r"No module named 'not_a_module'.*rewards.py:1"),
         ("def score(:", r"SyntaxError.*line 1"),
-        ("def scor(completion, row): ...", "no function 'score'; did you mean scor"),
+        ("def scor(completion, row): ...", "no function or class 'score'; did you mean scor"),
         ("def score(completion): ...", r"should take \(completion, row\)"),
         ("def score(completion, row, tokens): ...", "may also name messages"),
         ("import os; os._exit(9)", "exited with status 9"),
