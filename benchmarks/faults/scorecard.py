@@ -81,7 +81,7 @@ def ours(fault, folder):
 
 
 def main():
-    print("| Fault | Ray's error | With 200-line log tails | `explain()` | Headrace's workers |")
+    print("| Fault | Ray's error | With 200-line log tails | Added by `explain()` | Headrace's workers |")
     print("|---|---|---|---|---|")
     named, leaks, slowest = [0] * 4, [0, 0], 0
     with ray_with_faults() as ray:
