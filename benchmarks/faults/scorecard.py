@@ -81,7 +81,8 @@ def ours(fault, folder):
 
 
 def main():
-    print("| Fault | Ray's error | With 200-line log tails | Added by `explain()` | Headrace's workers |")
+    columns = "Ray's error", "With 200-line log tails", "Added by `explain()`", "Headrace's workers"
+    print(f"| Fault | {' | '.join(columns)} |")
     print("|---|---|---|---|---|")
     named, leaks, slowest = [0] * 4, [0, 0], 0
     with ray_with_faults() as ray:
