@@ -15,6 +15,7 @@ import tiny
 from headrace import InputError, RunError, Trainer
 from headrace.cluster.cpus import cpu_limit
 from headrace.cluster.launch import ray_session
+from headrace.cluster.weights import Weights, publish
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -28,6 +29,16 @@ def ray():
 def actors():
     children = psutil.Process().children(recursive=True)
     return [child for child in children if child.name().startswith("ray::Shell")]
+
+
+def test_versions_of_the_weights_reuse_shared_memory():
+    tensors = [("weight", torch.ones(2 << 20))]
+
+    def address(version):
+        [(_, stored)] = publish(Weights(version, tensors, torch.float32, {})).tensors
+        return stored.data_ptr()
+
+    assert len({address(version) for version in range(40)}) < 20
 
 
 def test_embedded_ray_is_private_and_sized_by_the_job(ray):

@@ -24,6 +24,8 @@ _EMBEDDED_ENV = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: bind to loopback on any system
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
+    # Ray frees once a second, so each version of the weights would fault in new shared memory.
+    "RAY_free_objects_period_milliseconds": "0",
 }
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _OLDEST_PRIVATE_RAY = (2, 61)
