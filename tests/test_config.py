@@ -1,6 +1,7 @@
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from headrace import Config, InputError, workloads
@@ -117,3 +118,29 @@ def test_a_library_too_old_to_train_with_is_named(config, monkeypatch):
     monkeypatch.setattr(workloads, "version", {"torch": "2.10.0+cpu", "transformers": "4.57.1"}.get)
     with pytest.raises(InputError, match=r"needs transformers>=5\.0, and 4\.57\.1 is installed"):
         workloads.workload_of(config())
+
+
+def test_an_environments_arguments_come_back_as_they_were(tmp_path):
+    arguments = {
+        "render_mode": None,
+        "size": (3, 4),
+        "prices": {1: 0.5, 2: None},
+        "maps": [Path("a/b"), {"seed": None}],
+    }
+    config = Config(gym={"env": "A-v0", "env_config": arguments | {"count": np.int64(3)}})
+    (tmp_path / "config.toml").write_text(to_toml(config))
+    assert Config.load(tmp_path / "config.toml").gym.env_config == arguments | {"count": 3}
+    with pytest.raises(InputError, match="not a Python literal"):
+        Config(gym={"env": "A-v0", "env_config": {"size": "python-literal:exit()"}})
+
+
+def test_an_object_that_was_recorded_by_name_can_be_given_again(tmp_path):
+    (tmp_path / "config.toml").write_text(to_toml(Config(gym={"env": dict})))
+    with pytest.raises(InputError, match="recorded by name only"):
+        Config.load(tmp_path / "config.toml")
+    assert Config.load(tmp_path / "config.toml", {"gym.env": dict}).gym.env is dict
+
+
+def test_a_bad_assignment_is_bad_input():
+    with pytest.raises(InputError, match="steps should be greater than or equal to 1"):
+        Config.load("cartpole").steps = 0

@@ -1,41 +1,62 @@
 """Python objects in settings. They are recorded by name, never pickled."""
 
+import ast
+import operator
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainSerializer
 
-OBJECT = "python-object:"
+OBJECT, _LITERAL, _PATH = "python-object:", "python-literal:", "python-path:"
 
 
 def recorded(value: Any) -> Any:
     """`value` as TOML can hold it."""
-    if isinstance(value, dict):
-        return {str(key): recorded(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [recorded(part) for part in value]
+    if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+        value = value.item()
     if isinstance(value, str | int | float):
         return value
+    if isinstance(value, list):
+        return [recorded(part) for part in value]
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: recorded(part) for key, part in value.items()}
+    if isinstance(value, Path):
+        return f"{_PATH}{value}"
+    if value is None or isinstance(value, tuple | dict | set | bytes):
+        with suppress(ValueError, SyntaxError):
+            if ast.literal_eval(repr(value)) == value:
+                return f"{_LITERAL}{value!r}"
     named = value if hasattr(value, "__qualname__") else type(value)
     return f"{OBJECT}{named.__module__}.{named.__qualname__}"
 
 
-def _refuse_names(value: Any) -> Any:
-    if isinstance(value, dict | list):
-        for part in value.values() if isinstance(value, dict) else value:
-            _refuse_names(part)
-    elif isinstance(value, str) and value.startswith(OBJECT):
+def _restored(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _restored(part) for key, part in value.items()}
+    if type(value) is list:
+        parts = [_restored(part) for part in value]
+        return value if all(map(operator.is_, parts, value)) else parts  # its owner may watch it
+    if not isinstance(value, str):
+        return value
+    if value.startswith(OBJECT):
         raise ValueError(
             f"{value.removeprefix(OBJECT)} was a Python object, and is recorded by name only; "
             "give the setting again, naming code as file.py:NAME"
         )
-    return value
+    if value.startswith(_LITERAL):
+        try:
+            return ast.literal_eval(value.removeprefix(_LITERAL))
+        except (ValueError, SyntaxError, TypeError):
+            raise ValueError(f"{value} is not a Python literal, such as None or (3, 4)") from None
+    return Path(value.removeprefix(_PATH)) if value.startswith(_PATH) else value
 
 
 def _name_or_callable(value: Any) -> Any:
     if not (value and isinstance(value, str)) and not callable(value):
         raise ValueError("should be a name, 'file.py:NAME', or a Python function or class")
-    return _refuse_names(value)
+    return _restored(value)
 
 
 def _one_or_several(value: Any) -> Any:
@@ -53,7 +74,7 @@ def listed(value: Any) -> list[Any]:
 Code = Annotated[
     str | Callable[..., Any], BeforeValidator(_name_or_callable), PlainSerializer(recorded)
 ]
-Arguments = Annotated[dict[str, Any], BeforeValidator(_refuse_names), PlainSerializer(recorded)]
+Arguments = Annotated[dict[str, Any], BeforeValidator(_restored), PlainSerializer(recorded)]
 Codes = Annotated[
     str | Callable[..., Any] | list[str | Callable[..., Any]],
     BeforeValidator(_one_or_several),

@@ -52,11 +52,19 @@ class Config(Section):
             raise InputError(describe(error, type(self))) from error
 
     @classmethod
-    def load(cls, source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:
-        """Read a recipe or a TOML file, then apply `section.key=value` overrides."""
+    def load(
+        cls, source: str | os.PathLike[str], overrides: Iterable[str] | Mapping[str, Any] = ()
+    ) -> Self:
+        """Read a recipe or a TOML file, then apply overrides.
+
+        They are texts such as `section.key=value`, or a mapping from such names to any objects.
+        """
         sources = Sources(source, cls)
         for override in overrides:
-            sources.override(override)
+            if isinstance(overrides, Mapping):
+                sources.put(override, _unpacked(overrides[override]))
+            else:
+                sources.override(override)
         try:
             return cls(**sources.settings)
         except InputError as error:

@@ -3,7 +3,17 @@
 import re
 from typing import Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+
+from headrace.config.problems import describe
+from headrace.errors import InputError
 
 BUILTIN = "builtin:"  # marks a data set that is generated
 HUB = "hf:"  # and one on the Hugging Face hub
@@ -18,6 +28,12 @@ class Section(BaseModel):
         validate_assignment=True,
         use_attribute_docstrings=True,
     )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        try:
+            super().__setattr__(name, value)
+        except ValidationError as error:
+            raise InputError(describe(error, type(self))) from error
 
     @field_validator("*", mode="before")
     @classmethod

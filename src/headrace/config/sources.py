@@ -57,10 +57,14 @@ class Sources:
             takes_list = list in map(get_origin, [field.annotation, *get_args(field.annotation)])
             if _takes_text(field.annotation) and not (takes_list and isinstance(value, list)):
                 value = raw  # `revision=1234` is text
-        value = nested(name, value)
-        anchor_paths(value, Path.cwd())
-        merge(self.settings, value)
+        self.put(name, value)
         self._origins[name] = text
+
+    def put(self, name: str, value: Any) -> None:
+        change = nested(name, value)
+        anchor_paths(change, Path.cwd())
+        merge(self.settings, change)
+        self._origins[name] = "the overrides"
 
     def origin(self, name: str) -> str | None:
         """The line or override that set `name`, or else the table that holds it."""
