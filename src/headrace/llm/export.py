@@ -63,7 +63,8 @@ def _merge(adapter: Path, into: Path, base: str | None) -> None:
     from headrace.llm.lora import merged
 
     about = json.loads((adapter / "adapter_config.json").read_text())
-    source = ModelSource(base or about["base_model_name_or_path"], about["revision"])
+    name = about["base_model_name_or_path"]
+    source = ModelSource(base or name, about["revision"] if base in (None, name) else None)
     source.config()  # says what is wrong with a folder that has gone
     with quiet_transformers():
         merged(source.model(torch.float32, torch.device("cpu")), adapter).save_pretrained(into)

@@ -50,7 +50,8 @@ def add_adapter(model: Model, llm: LLMConfig, seed: int = 0) -> Model:
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
         base_model_name_or_path=llm.model,
-        revision=llm.revision,
+        # The hub's main branch may have moved on by the time that the adapter is merged.
+        revision=getattr(model.config, "_commit_hash", None) or llm.revision,
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
