@@ -76,3 +76,13 @@ def test_an_outage_warns_once_and_training_goes_on(config, tmp_path, monkeypatch
     over.set()
     events = tiny.read_rows(tmp_path / "events.jsonl")
     assert sum("tensorboard failed" in each.get("message", "") for each in events) == 1
+
+
+def test_steps_that_a_resume_took_back_are_dropped(config, tmp_path):
+    settings = config(metrics={"trackers": ["tensorboard"]}, checkpoint={"every": 2})
+    for steps in (3, 2):
+        with Trainer(settings, tmp_path, resume=True) as trainer:
+            for _ in range(steps):
+                trainer.step()
+    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [each.step for each in board.Scalars("reward/mean")] == [1, 2, 3, 4]

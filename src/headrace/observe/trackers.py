@@ -42,12 +42,13 @@ class WeightsAndBiases:
             reinit="create_new",  # the caller may have a run of its own
             settings=wandb.Settings(console="off", silent=True),
         )
+        self._run.define_metric("*", step_metric="step")  # its own cannot go back after a restart
 
     def log(self, step: int, metrics: Mapping[str, float], examples: Sequence[Example]) -> None:
         data: dict[str, Any] = dict(metrics)
         if examples:
             data["completions"] = self._table(list(Example._fields), [list(e) for e in examples])
-        self._run.log(data, step=step, commit=True)
+        self._run.log(data)
 
     def finish(self, failure: Failure | None) -> None:
         if failure:
@@ -60,14 +61,17 @@ class TensorBoard:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self._writer = EventFileWriter(str(out / "tensorboard"), flush_secs=10)
-        self._step = 0
+        self._step: int | None = None
 
     def log(self, step: int, metrics: Mapping[str, float], examples: Sequence[Example]) -> None:
+        from tensorboard.compat.proto.event_pb2 import SessionLog
         from tensorboard.compat.proto.summary_pb2 import Summary
 
-        self._step = step
+        last, self._step = self._step, step
+        if last is None or step <= last:  # this drops the steps that a restart took back
+            self._add(session_log=SessionLog(status=SessionLog.START))
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in metrics.items()]
-        self._add(Summary(value=values))
+        self._add(summary=Summary(value=values))
         if examples:
             texts = (f"{e.prompt}\n-> {e.completion}\nreward: {e.reward}" for e in examples)
             self._add_text("completions", "\n\n".join(texts))
@@ -80,12 +84,12 @@ class TensorBoard:
     def _add_text(self, tag: str, text: str) -> None:
         from tensorboard.plugins.text.summary_v2 import text_pb
 
-        self._add(text_pb(tag, textwrap.indent(text, "    ")))  # as code, and not as Markdown
+        self._add(summary=text_pb(tag, textwrap.indent(text, "    ")))  # as code, not as Markdown
 
-    def _add(self, summary: Any) -> None:
+    def _add(self, **content: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
 
-        self._writer.add_event(Event(wall_time=time.time(), step=self._step, summary=summary))
+        self._writer.add_event(Event(wall_time=time.time(), step=self._step, **content))
 
 
 TRACKERS: dict[str, Callable[[Path, str, dict[str, Any]], Tracker]] = {
