@@ -177,3 +177,30 @@ def test_a_new_run_starts_from_a_checkpoints_weights(config, data, tmp_path, lor
     fit(config(checkpoint={"init_from": tmp_path / "a"}, **common), tmp_path / "b")
     a, b = (tiny.read_rows(tmp_path / name / "metrics.jsonl") for name in "ab")
     assert a[0]["eval/reward_mean"] != a[-1]["eval/reward_mean"] == b[0]["eval/reward_mean"]
+
+
+def test_an_error_of_the_caller_between_two_steps_keeps_what_was_trained(tmp_path):
+    def train():
+        with Trainer(cartpole(9), tmp_path) as trainer:
+            trainer.step()
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train()
+    assert (tmp_path / "checkpoints/step-1").is_dir()
+    assert not (tmp_path / "failure.json").exists()
+
+
+def test_a_resume_names_the_settings_that_have_changed(tmp_path, capfd):
+    fit(cartpole(1), tmp_path)
+    fit(cartpole(2, learner={"lr": 0.01}), tmp_path)
+    assert "settings that have changed: steps, learner.lr\n" in capfd.readouterr().err
+
+
+def test_weights_that_would_act_differently_are_refused(config, tmp_path):
+    agent = {"init_from": str(fit(cartpole(1, gym={"activation": "relu"}), tmp_path / "a"))}
+    with pytest.raises(InputError, match=r"trained with gym\.activation=relu"):
+        fit(cartpole(1, checkpoint=agent), tmp_path / "b")
+    adapter = {"init_from": str(fit(config(steps=1, llm={"lora_rank": 2}), tmp_path / "c"))}
+    with pytest.raises(InputError, match=r"trained with llm\.lora_alpha=4"):
+        fit(config(llm={"lora_rank": 2, "lora_alpha": 8}, checkpoint=adapter), tmp_path / "d")

@@ -13,7 +13,12 @@ from headrace.diagnose.failure import Cause
 from headrace.errors import InputError
 from headrace.loop import rundir
 from headrace.loop.checkpoints import Checkpoints
-from headrace.loop.resuming import require_own, require_same_folder, require_same_task
+from headrace.loop.resuming import (
+    require_own,
+    require_same_folder,
+    require_same_meaning,
+    require_same_task,
+)
 from headrace.loop.saved import Checkpoint, find_checkpoint
 from headrace.observe.events import Events
 from headrace.observe.progress import Progress
@@ -62,8 +67,10 @@ class Trainer:
             if is_new:
                 stack.enter_context(rundir.held(self.out))
                 rundir.check_unused(self.out)  # another run may have come and gone meanwhile
-            rundir.record_settings(self.out, to_toml(config))
+            changes = rundir.record_settings(self.out, to_toml(config))
             self._progress.say(f"run directory: {self.out}")
+            if changes:
+                self._progress.say(f"settings that have changed: {', '.join(changes)}")
             if resume:
                 self._progress.say(
                     f"resuming after step {saved.step}" if saved else "no checkpoint yet: starting"
@@ -111,7 +118,10 @@ class Trainer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error and not self._is_closed:  # the caller's own, between two steps
+            with self._running() as lives:
+                lives.rescue()
         self.close()
 
     def _starting_points(
@@ -131,6 +141,7 @@ class Trainer:
             return None, None
         if (first := find_checkpoint(source)).is_llm != bool(self.config.llm):
             raise InputError(f"checkpoint.init_from: {first.folder} is of the other workload")
+        require_same_meaning(first, workload.identity())
         return None, first
 
     def _start(

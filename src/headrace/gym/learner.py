@@ -18,6 +18,7 @@ from headrace.config.learner import LearnerConfig
 from headrace.gym.adam import FlatAdam
 from headrace.gym.agent import Agent, Blueprint
 from headrace.gym.batch import Batch, joined, make_batch
+from headrace.gym.distributions import GaussianHead
 from headrace.gym.fragment import Fragment
 from headrace.gym.normalise import Moments
 from headrace.gym.policy import load_weights, save_policy
@@ -104,6 +105,8 @@ class PPOLearner:
             "policy/updates": len(norms),
             "policy/skipped_updates": self._skips.count,
         }
+        if isinstance(head := self.agent.head, GaussianHead):
+            metrics["policy/std"] = head.log_std.exp().mean().item()
         return Update(metrics, Skips.incidents(norms))
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
@@ -134,7 +137,8 @@ class PPOLearner:
 
     def save_optimizer(self, folder: Path) -> None:
         adam = self._optimizer
-        state = {"step": torch.tensor(adam.steps), "exp_avg": adam.mean, "exp_avg_sq": adam.square}
+        state = {name: part.clone() for name, part in self._moments().items()}
+        state["step"] = torch.tensor(adam.steps)
         state |= self._returns.state_dict(prefix="returns.")
         state["random"] = self._generator.get_state()
         state["skipped"] = torch.tensor(self._skips.count)
@@ -147,12 +151,20 @@ class PPOLearner:
     def close(self) -> None:
         self._fragments = []
 
+    def _moments(self) -> dict[str, Tensor]:
+        """Views, by name, so that a network's layers may change places."""
+        sizes = {name: parameter.numel() for name, parameter in self.agent.named_parameters()}
+        adam = self._optimizer
+        return {
+            f"{name}.{kind}": part
+            for kind, flat in [("exp_avg", adam.mean), ("exp_avg_sq", adam.square)]
+            for name, part in zip(sizes, flat.split(list(sizes.values())), strict=True)
+        }
+
     def _load_optimizer(self, folder: Path) -> None:
         state, adam = load_file(folder / "optimizer.safetensors"), self._optimizer
         adam.steps, self._skips.count = int(state["step"]), int(state["skipped"])
-        adam.mean.copy_(state["exp_avg"])
-        adam.square.copy_(state["exp_avg_sq"])
-        for name, tensor in self._returns.state_dict(prefix="returns.").items():
+        for name, tensor in (self._moments() | self._returns.state_dict(prefix="returns.")).items():
             tensor.copy_(state[name])
         self._generator.set_state(state["random"])
 

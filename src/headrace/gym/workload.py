@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from headrace.checks.host import Footprint
 from headrace.config import Config
@@ -57,7 +58,9 @@ class GymWorkload:
         self._blueprint = Blueprint(
             env.layout, gym.hidden, gym.activation, gym.normalize_observations, gym.model
         )
-        self._names = {"gym.env": _name(gym.env), "gym.model": _name(gym.model or "unset")}
+        # With its version, which an id may leave out.
+        name = env.maker.source.id if isinstance(env.maker.source, EnvSpec) else _name(gym.env)
+        self._names = {"gym.env": name, "gym.model": _name(gym.model or "unset")}
         self.restore({})
 
     def sizes(self) -> Sizes:

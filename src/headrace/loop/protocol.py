@@ -150,7 +150,7 @@ class Workload(Protocol):
     def learner_factory(self) -> LearnerFactory: ...
 
     def identity(self) -> dict[str, str]:
-        """By setting: what must not change when a run is resumed."""
+        """By setting: what must not change when a run is resumed. Stored, so never reworded."""
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint keeps of it, as JSON."""

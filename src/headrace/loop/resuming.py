@@ -21,6 +21,20 @@ def require_same_task(saved: Checkpoint, identity: dict[str, str]) -> None:
         )
 
 
+def require_same_meaning(first: Checkpoint, identity: dict[str, str]) -> None:
+    """Of weights to start from. These change what they compute, and not their shape."""
+    before = first.manifest["identity"]
+    names = ["gym.activation"] + ["llm.lora_alpha"] * (
+        "0" not in (before.get("llm.lora_rank"), identity.get("llm.lora_rank"))
+    )
+    for name in names:
+        if before.get(name) != identity.get(name):
+            raise InputError(
+                f"checkpoint.init_from: {first.folder} was trained with {name}={before[name]}, "
+                f"and would act differently with {identity[name]}; set that too"
+            )
+
+
 def require_own(saved: Checkpoint, out: Path) -> None:
     """For a run whose directory is gone, such as with a preempted node."""
     if (owner := saved.manifest["run"]) != str(out):

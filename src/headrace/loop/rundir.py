@@ -4,9 +4,11 @@ import contextlib
 import itertools
 import shutil
 import time
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -55,8 +57,8 @@ def held(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def record_settings(path: Path, config_toml: str) -> None:
-    """Earlier settings, and an earlier failure, move to the logs."""
+def record_settings(path: Path, config_toml: str) -> list[str]:
+    """Earlier settings, and an earlier failure, move to the logs. Returns the names that differ."""
     settings, failure, logs = path / "config.toml", path / "failure.json", path / "logs"
     if failure.exists():
         failure.rename(next_file(logs, "failure", ".json"))
@@ -66,6 +68,18 @@ def record_settings(path: Path, config_toml: str) -> None:
         next_file(logs, "config", ".toml").write_bytes(before)
         (logs / ".config").write_text(config_toml, "utf-8")
         (logs / ".config").replace(settings)
+        with contextlib.suppress(ValueError):  # edited, and no longer TOML
+            old, new = (tomllib.loads(text) for text in (before.decode("utf-8-sig"), config_toml))
+            return list(_differing(old, new))
+    return []
+
+
+def _differing(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key in old | new:
+        if isinstance(old.get(key), dict) and isinstance(new.get(key), dict):
+            yield from _differing(old[key], new[key], f"{prefix}{key}.")
+        elif old.get(key) != new.get(key):
+            yield prefix + key
 
 
 def clear(path: Path, *, keep_folder: bool) -> None:
