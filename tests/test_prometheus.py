@@ -92,8 +92,8 @@ def test_promtool_accepts_the_files_and_each_alert_fires_only_for_its_run(tmp_pa
         'step{run="well"}': "0+1x60",
         'training_phase{phase="eval",run="stuck"}': "1x60",
         'training_phase{phase="eval",run="well"}': "1x60",
-        'gen_group_keep_rate{run="easy"}': "0.1x60",
-        'gen_group_keep_rate{run="well"}': "0.8x60",
+        'gen_group_gradient_rate{run="easy"}': "0.1x60",
+        'gen_group_gradient_rate{run="well"}': "0.8x60",
     }
     firing = {"LearnerStarving": "hungry", "TrainingStalled": "stuck", "KeepRateCollapsed": "easy"}
     samples = [{"labels": f'{{alertname="{a}",run="{r}"}}', "value": 1} for a, r in firing.items()]

@@ -110,3 +110,23 @@ def test_a_long_curve_stays_small_and_keeps_its_spike():
 def test_a_folder_that_is_no_run_is_refused(tmp_path):
     with pytest.raises(InputError, match="not a run"):
         read_run(tmp_path)
+
+
+def test_bad_input_that_shows_during_a_run_is_its_failure(config, tmp_path):
+    def loss(tokens):
+        return tokens.logprobs[:3]  # enough for the check before the run
+
+    with pytest.raises(InputError, match="a loss for each token"):
+        Trainer(config(llm={"loss": loss}), tmp_path).fit()
+    run = read_run(tmp_path)
+    assert (run.status, run.failure.kind) == ("failed", "input")
+
+
+def test_a_rare_note_is_not_crowded_out(tmp_path):
+    names = ["reward_failed"] * 500 + ["restart"] + ["reward_failed"] * 500
+    note = {"type": "incident", "role": "driver"}
+    rows = [note | {"name": name, "message": name, "time": at} for at, name in enumerate(names)]
+    tiny.write_rows(tmp_path / "events.jsonl", rows)
+    run = read_run(tmp_path)
+    assert "restart" in [each["message"] for each in run.incidents]
+    assert len(run.incidents) < 20 < run.incident_count == 1001

@@ -1,5 +1,6 @@
 """The replay against cases worked by hand, and the verdict on real runs."""
 
+import math
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -8,15 +9,17 @@ import pytest
 
 import tiny
 from headrace import Config, Trainer
+from headrace.loop import observer
+from headrace.observe.events import Phase
 from headrace.observe.report.reading import read_run
 from headrace.observe.verdict.health import Health
 from headrace.observe.verdict.recording import Shape
 from headrace.observe.verdict.replay import Chore, GroupWork, Replay, Work
 from headrace.schedule import Outcome
 
-SHAPE = Shape(steps=10, groups_per_step=2, workers=1, reward_processes=1, cores=8)
+SHAPE = Shape(steps=10, groups_per_step=2, workers=1, reward_processes=1, cores=1000)
 KEPT, FLAT = (GroupWork(1, (), outcome) for outcome in (Outcome.GRADIENT, Outcome.ZERO_VARIANCE))
-WORK = Work([KEPT], [Chore(1)], 0, 0, 0, worker_cores=1, reward_cores=0)
+WORK = Work([KEPT], [Chore(1)], Chore(0), 0, 0, worker_cores=1, reward_cores=0)
 SCORED = {"groups": [replace(KEPT, seconds=0.001, rewards=(2, 2))]}
 
 
@@ -25,6 +28,7 @@ SCORED = {"groups": [replace(KEPT, seconds=0.001, rewards=(2, 2))]}
     [
         ({}, {}, 10 * (2 + 1)),
         ({"workers": 2}, {}, 10 * (1 + 1)),
+        ({"workers": 2, "cores": 2}, {}, 10 * (1.25 + 1)),
         ({"workers": 2, "cores": 1}, {}, 10 * (2 + 1)),
         ({"workers": 2, "cores": 1}, {"worker_cores": 0.01}, 10 * (1 + 1)),
         ({"workers": 2, "max_staleness": 1, "splits_batch": True}, {}, 1 + 10),
@@ -63,6 +67,15 @@ def test_sick_learning_is_flagged(kind, late):
     assert list(health.warnings()) == [kind] * bool(kind)
 
 
+@pytest.mark.parametrize(("std", "kinds"), [(0.25, []), (0.05, ["entropy"])])
+def test_a_gaussian_policy_is_judged_by_its_spread(std, kinds):
+    health = Health()
+    for step in range(1, 31):
+        own = std if step > 15 else 1
+        health.add({"step": step, "policy/std": own, "policy/entropy": 1.42 + math.log(own)})
+    assert list(health.warnings()) == kinds
+
+
 def test_a_slow_reward_is_named_and_more_processes_are_advised(config, tmp_path):
     def score(completion, row, token_ids):
         time.sleep(0.1)
@@ -88,3 +101,25 @@ def test_every_roles_time_is_accounted_for_and_a_slow_environment_is_named(tmp_p
         assert min(last["states"].values()) >= 0
     assert last["states"]["environment"] >= 8 * 16 * 0.02
     assert read_run(tmp_path).verdict.bottleneck == "environment"
+
+
+def test_a_stall_is_in_the_accounts_while_it_lasts(config, tmp_path):
+    def score(completion, row, token_ids):
+        deadline = time.monotonic() + 60
+        while f'"{Phase.WAIT_FOR_GENERATION_BUFFER}": ' not in events.read_text():
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+        return sum(token_ids)
+
+    events = tmp_path / "events.jsonl"
+    with Trainer(config(llm={"reward": score}), tmp_path) as trainer:
+        assert trainer.step()["reward/failed"] == 0
+
+
+def test_a_fault_in_the_verdict_does_not_end_the_run(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(observer, "READ_EVERY_S", 0)
+    monkeypatch.setattr(observer, "find", lambda recording: 1 / 0)
+    with Trainer(config(), tmp_path) as trainer:
+        assert trainer.fit()["step"] == 4
+    (note,) = tiny.incidents(tmp_path, "no_verdict")
+    assert "ZeroDivisionError" in note

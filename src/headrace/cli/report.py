@@ -1,4 +1,5 @@
 import json
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -20,12 +21,15 @@ def report(
 
     run = read_run(folder.expanduser().resolve())
     if as_json:
-        print(json.dumps({**asdict(run.verdict), "status": run.status}, indent=2))
+        print(json.dumps(asdict(run.verdict), indent=2))
     else:
         say("".join(f"{part}\n\n" for part in (run.failure, run.verdict) if part))
     try:
         page, trace = write_page(run), write_trace(run.folder)
     except OSError as error:
-        raise InputError(f"cannot write the report in {run.folder}: {error}") from None
+        problem = f"cannot write the report in {run.folder}: {error}"
+        if not as_json:
+            raise InputError(problem) from None
+        print(f"note: {problem}", file=sys.stderr)
     if not as_json:
         say(f"report  {page}\ntrace   {trace}\n")

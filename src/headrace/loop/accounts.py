@@ -1,30 +1,34 @@
 """Roles that account for their own time, in their own process."""
 
-import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 from headrace.cluster.gpus import own_uuids
 from headrace.cluster.weights import Weights
-from headrace.loop.protocol import Group, Rollout, Task
+from headrace.loop.protocol import Group, Learner, Rollout, Task
 from headrace.observe.clock import READ_EVERY_S, Clock, Meter
 from headrace.observe.events import Record
 
 T = TypeVar("T")
 
 
-def learners_use(gpus: float) -> Record:
-    used = _learners_meter(gpus).read()
+_meters: WeakKeyDictionary[Learner, Meter] = WeakKeyDictionary()
+
+
+def metered(learner: Learner, gpus: float) -> Learner:
+    """As it is made, since which GPU is its own depends on what was taken then."""
+    _meters[learner] = Meter(own_uuids(gpus))
+    return learner
+
+
+def learners_use(learner: Learner) -> Record:
+    used = _meters[learner].read()
     del used["helper_cpu"]
     return used
-
-
-@functools.cache
-def _learners_meter(gpus: float) -> Meter:
-    return Meter(own_uuids(gpus))
 
 
 def with_cpu_seconds(work: Callable[[], T]) -> tuple[T, float]:
@@ -87,7 +91,7 @@ class AccountedRollout:
         self.role.close()
 
     def restart_account(self) -> Record:
-        self._clock = Clock(self._resting())
+        self._clock, self._since = Clock(self._resting()), time.time()
         self._work_seconds, self._work_cpu = 0.0, -self._meter.read()["helper_cpu"]
         return self.account()
 
@@ -95,7 +99,7 @@ class AccountedRollout:
         self._next_account = time.monotonic() + READ_EVERY_S
         used = self._meter.read()
         work_cpu = max(self._work_cpu + used.pop("helper_cpu"), 0)
-        work = {"work_seconds": self._work_seconds, "work_cpu": work_cpu}
+        work = {"since": self._since, "work_seconds": self._work_seconds, "work_cpu": work_cpu}
         return {"time": time.time(), "states": self._clock.totals(), **work, **used}
 
     def _resting(self) -> str:

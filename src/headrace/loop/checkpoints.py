@@ -11,8 +11,8 @@ from typing import Any
 from headrace.config import Config
 from headrace.config.root import to_toml
 from headrace.errors import InputError
+from headrace.formats import stamp
 from headrace.loop.saved import (
-    FORMAT_VERSION,
     MANIFEST,
     SETTINGS,
     Checkpoint,
@@ -74,7 +74,7 @@ class Checkpoints:
             if unseen := [name for name in listing if not (partial / name).exists()]:
                 raise unshared(self.folder, f"the learner that wrote {unseen[0]}")
             manifest = {
-                "format_version": FORMAT_VERSION,
+                **stamp(),
                 "step": step,
                 "run": self._run,
                 **state,

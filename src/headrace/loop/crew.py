@@ -67,8 +67,7 @@ class Crew:
 
     def learners_use(self) -> Record:
         """The first rank's."""
-        gpus = self._config.learner.gpus_per_worker
-        return self.learners.workers[0].call(lambda role: learners_use(gpus)).result()
+        return self.learners.workers[0].call(learners_use).result()
 
     def set_generating(self, generating: bool) -> None:
         """The learner borrows the rollout workers' cores while they have nothing to do."""

@@ -38,7 +38,9 @@ class Hiring:
         def rank(number: int) -> Job[Learner]:
             ranks, doing = Ranks(number, max(learner.workers, 1)), context.supervision.activities
             factory, folder = context.workload.learner_factory(), context.checkpoints.folder
-            make = partial(make_learner, factory, ranks, meeting, folder, start)
+            make = partial(
+                make_learner, factory, ranks, meeting, folder, start, learner.gpus_per_worker
+            )
             return Job(f"learner-{number}", make, doing.starting, doing.training)
 
         # Actors first, so that they load while the local roles do.

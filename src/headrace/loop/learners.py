@@ -12,6 +12,7 @@ from headrace.cluster.ranks import Meeting, Ranks
 from headrace.cluster.worker import Worker
 from headrace.diagnose.failure import RunError
 from headrace.errors import InputError
+from headrace.loop.accounts import metered
 from headrace.loop.checkpoints import unshared
 from headrace.loop.protocol import Learner, LearnerFactory
 from headrace.loop.saved import Checkpoint
@@ -33,13 +34,14 @@ def make_learner(
     meeting: Meeting | None,
     checkpoints: Folder,
     start: Checkpoint | None,
+    gpus: float,
 ) -> Learner:
     """Runs where the rank does."""
     if checkpoints.local and not checkpoints.exists():
         raise unshared(checkpoints, f"learner-{ranks.own}, on {socket.gethostname()},")
     if meeting:
         meeting.join(ranks)
-    return factory(ranks, start)
+    return metered(factory(ranks, start), gpus)
 
 
 class Learners:

@@ -76,7 +76,7 @@ class Loop:
         self._step_began = 0.0
         self._updating = False
         monitor.on_death, monitor.on_error = crew.on_death, self._feed.fail
-        monitor.on_tick = lambda: self._observer.buffer(len(self._schedule.buffer))
+        monitor.on_tick = lambda: self._observer.tick(len(self._schedule.buffer))
         self._restarts.version = lambda: self.version
         self._progress.status = self._status
         stack.callback(self._close_accounts)
@@ -120,8 +120,8 @@ class Loop:
                 account = feed.finish_step()
                 metrics |= account.metrics() | self._workload.summarise(account.groups)
                 groups, self._updating = account.groups, False
-            with timed(Phase.SYNC_WEIGHTS, step):
-                crew.sync_weights()
+            with timed(Phase.SYNC_WEIGHTS, step) as about:
+                _, about["cpu"] = with_cpu_seconds(crew.sync_weights)
             self._journal.note(step, metrics)
             if config.eval.every and self._is_due(config.eval.every):
                 self._evaluate(step)

@@ -10,7 +10,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from headrace.config import Config
-from headrace.diagnose.failure import Failure
+from headrace.diagnose.failure import Cause, Failure
+from headrace.formats import stamp
 from headrace.loop.protocol import Group, Metrics
 from headrace.observe import prometheus
 from headrace.observe.clock import READ_EVERY_S, Clock
@@ -40,10 +41,10 @@ class Observer:
         self._last_use: dict[str, Record] = {}
         self._examples: dict[float, list[Example]] = {}
         self._said: set[str] = set()
-        self._next_account = self._next_verdict = float("inf")
+        self._next_account = self._next_interim = self._next_verdict = float("inf")
         # A Tune trial's folder is always named "run".
         self._name = out.parent.name if out.name == "run" else out.name
-        events.listeners += [self._note_use, self._recording.add, self._mark_long_phase]
+        events.listeners += [self._note_use, self._recording.add]
         settings = (
             config.model_dump(mode="json", exclude_none=True) if config.metrics.trackers else {}
         )
@@ -60,7 +61,7 @@ class Observer:
         """Once Ray is connected, if the run has one."""
         config, prefix = self._config, self._config.metrics.prefix
         about = {"pid": os.getpid(), "node": socket.gethostname(), "shape": asdict(shape)}
-        self._events.note("start", "driver", "start", **about)
+        self._events.note("start", "driver", "start", **about, **stamp())
         prometheus.write_files(self._out, prefix, on_ray=config.has_actors)
         capacity = shape.groups_per_step * (shape.max_staleness + 1)
         self._series = prometheus.Series(prefix, self._name, capacity, shape.groups_per_step)
@@ -77,13 +78,21 @@ class Observer:
 
     def account(self, used: Record) -> None:
         """The learner's, with what its process uses."""
-        self._next_account = time.monotonic() + READ_EVERY_S
+        self._next_account = self._next_interim = time.monotonic() + READ_EVERY_S
         self._events.note(
             "account", "learner", "account", states=self._events.clock.totals(), **used
         )
 
+    def tick(self, groups: int) -> None:
+        """From another thread, so that a stall shows while it lasts, and if it is killed."""
+        self.buffer(groups)
+        if self._events.phase and time.monotonic() >= self._next_interim:
+            self._next_interim = time.monotonic() + READ_EVERY_S
+            states = self._events.clock.totals()
+            with suppress(OSError):  # a full disk is the main thread's to report
+                self._events.note("account", "learner", "account", states=states)
+
     def buffer(self, groups: int) -> None:
-        """From any thread."""
         if self._series:
             self._series.buffer(groups)
             self._series.phases.flush()
@@ -96,7 +105,15 @@ class Observer:
             self._examples[metrics["step"]] = _examples(groups)
 
     def review(self) -> None:
-        """About once a second."""
+        """About once a second. No verdict is worth ending a run for."""
+        try:
+            self._review()
+        except Exception as error:
+            if "no_verdict" not in self._said:
+                self._said.add("no_verdict")
+                self._events.incident("no_verdict", f"there is no verdict: {Cause.of(error)}")
+
+    def _review(self) -> None:
         found = find(self._recording)
         self.bottleneck = found.name if found else None
         for kind, warning in self._health.warnings().items():
@@ -124,11 +141,6 @@ class Observer:
             self._events.note(
                 "end", "driver", "failed" if failure else "finished" if done else "stopped"
             )
-
-    def _mark_long_phase(self, record: Record) -> None:
-        """Or the report's timeline would spread it over its whole step."""
-        if record["role"] == "learner" and record.get("seconds", 0) >= READ_EVERY_S:
-            self._events.note("account", "learner", "account", states=self._events.clock.totals())
 
     def _note_use(self, record: Record) -> None:
         if not (self._trackers and record["type"] == "account" and "cpu" in record):

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import InputError
+from headrace.formats import require_known
 from headrace.loop.storage import Folder
 
-FORMAT_VERSION = 1
 MANIFEST, SETTINGS = "checkpoint.json", "config.toml"
 
 
@@ -111,8 +111,7 @@ def _note(message: str) -> None:
 def _verified(folder: Folder, resumes: bool) -> Checkpoint:
     try:
         manifest = json.loads(folder.read(MANIFEST))
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{folder} was written by a newer Headrace; upgrade to read it")
+        require_known(manifest, folder)
         found = Checkpoint(folder, manifest, resumes)
         listing = {name: (manifest["files"][name], manifest["crc32"][name]) for name in found.files}
     except InputError:

@@ -58,7 +58,8 @@ class Supervision:
     def recording_failure(self) -> Iterator[None]:
         try:
             yield
-        except InputError:
+        except InputError as error:
+            self._recorded(Failure("input", str(error)))
             raise
         except Stuck as stuck:
             raise self._recorded(stuck.failure) from stuck

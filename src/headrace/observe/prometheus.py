@@ -9,6 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from headrace.observe.gauges import PhaseGauge, ScalarGauges
+from headrace.observe.verdict.health import with_gradient
 
 _FROM_METRICS = {
     "step": ("step", "Finished training steps"),
@@ -39,6 +40,8 @@ class Series:
         for key, (name, description) in _FROM_METRICS.items():
             if key in metrics:
                 self._gauges.set(name, metrics[key], description)
+        if (share := with_gradient(metrics)) is not None:
+            self._gauges.set("gen_group_gradient_rate", share, "Groups that gave a gradient")
 
 
 def write_files(out: Path, prefix: str, *, on_ray: bool) -> None:

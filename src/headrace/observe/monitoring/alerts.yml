@@ -21,9 +21,9 @@ groups:
           description: "The run's terminal, and its events.jsonl, say what it is waiting for."
       - alert: KeepRateCollapsed
         expr: |
-          max by (run) (avg_over_time(ray_headrace_gen_group_keep_rate[15m])) < 0.2
+          max by (run) (avg_over_time(ray_headrace_gen_group_gradient_rate[15m])) < 0.2
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.run }}: only {{ $value | humanizePercentage }} of groups are kept"
+          summary: "{{ $labels.run }}: only {{ $value | humanizePercentage }} of groups give a gradient"
           description: "The rows have become too easy or too hard to give a gradient."

@@ -4,6 +4,7 @@ import contextlib
 import socket
 from collections import defaultdict
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +12,7 @@ import psutil
 
 from headrace.diagnose.failure import Failure
 from headrace.errors import InputError
+from headrace.formats import require_known
 from headrace.observe.events import Record
 from headrace.observe.jsonl import read_jsonl
 from headrace.observe.verdict.health import Health
@@ -30,14 +32,14 @@ class Spread(Generic[T]):
     """At most `most` of a stream's items, evenly spaced, and always its last."""
 
     def __init__(self, most: int) -> None:
-        self._most, self._stride, self._seen = most, 1, 0
+        self._most, self._stride, self.seen = most, 1, 0
         self._kept: list[T] = []
         self._last: list[T] = []
 
     def add(self, item: T) -> None:
-        self._last = [item] if self._seen % self._stride else []
+        self._last = [item] if self.seen % self._stride else []
         self._kept += [] if self._last else [item]
-        self._seen += 1
+        self.seen += 1
         if len(self._kept) > self._most:
             self._kept, self._stride = self._kept[::2], 2 * self._stride
 
@@ -85,6 +87,8 @@ class Run:
     curves: dict[str, dict[str, list[float]]]
     accounts: dict[str, list[Record]]
     incidents: list[Record]
+    """A few of each kind."""
+    incident_count: int
     groups: list[Record]
 
 
@@ -94,17 +98,19 @@ def read_run(folder: Path) -> Run:
         raise InputError(f"{folder} {problem}")
     recording, health, last = Recording(), Health(), dict[str, Record]()
     accounts: defaultdict[str, Spread[Record]] = defaultdict(lambda: Spread(200))
-    incidents: Spread[Record] = Spread(100)
+    incidents: defaultdict[str, Spread[Record]] = defaultdict(lambda: Spread(10))
     for record in read_jsonl(folder / "events.jsonl"):
         with contextlib.suppress(KeyError, TypeError):  # a line that somebody edited
-            recording.add(record)
             if record["type"] == "start":
+                require_known(record, folder)
                 last.clear()
+            recording.add(record)
             last[record["type"]] = record
             if record["type"] == "account":
                 accounts[record["role"]].add({key: record[key] for key in ("time", "states")})
             elif record["type"] == "incident":
-                incidents.add(record)
+                note = {key: record[key] for key in ("time", "role", "message")}
+                incidents[record["name"]].add(note)
     curves, steps = {name: Curve() for name in CURVES}, 0
     for metrics in read_jsonl(folder / "metrics.jsonl"):
         health.add(metrics)
@@ -121,12 +127,15 @@ def read_run(folder: Path) -> Run:
         folder,
         "failed" if failure else _status(last),
         steps,
-        recording.shape.steps if recording.shape else None,
+        last.get("start", {}).get("shape", {}).get("steps"),
         failure,
         judge(recording, health),
         {name: columns for name, curve in curves.items() if (columns := curve.columns())["x"]},
         {role: spread.items for role, spread in accounts.items()},
-        incidents.items,
+        sorted(
+            (each for kind in incidents.values() for each in kind.items), key=itemgetter("time")
+        ),
+        sum(kind.seen for kind in incidents.values()),
         groups.items,
     )
 

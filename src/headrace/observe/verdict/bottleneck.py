@@ -44,29 +44,31 @@ def find(recording: Recording) -> Bottleneck | None:
     if not (recording.shape and recording.trained and learner and worker):
         return None
     shape = recording.shape
-    taking = worker.get("taking weights", 0)
-    sending = learner.get("sending weights", 0)
-    ours = {
-        "training": learner.get("training", 0),
-        # A worker in the driver takes its weights within the learner's sending.
-        "weight_sync": sending + taking * (shape.workers > 0),
-        "evaluation": learner.get("evaluating", 0),
-        "checkpoint": learner.get("saving", 0),
-    }
+    waiting, taking = learner.get("waiting for groups", 0), worker.get("taking weights", 0)
+    taking *= shape.workers > 0  # a worker in the driver takes them within the learner's sending
     theirs = {
         "generation": worker.get("generating", 0),
         "environment": worker.get("in the environment", 0),
         "reward": worker.get("waiting for rewards", 0),
     }
+    # The learner waits for the slowest worker, while the others rest and lower the mean.
+    slowest = max(waiting / (sum(theirs.values()) + taking or 1), 1)
+    theirs = {name: share * slowest for name, share in theirs.items()}
+    ours = {
+        "training": learner.get("training", 0),
+        "weight_sync": learner.get("sending weights", 0) + taking * slowest,
+        "evaluation": learner.get("evaluating", 0),
+        "checkpoint": learner.get("saving", 0),
+    }
     name = max(ours | theirs, key=(ours | theirs).__getitem__)
     if shape.overlaps and name not in ("evaluation", "weight_sync"):
         # Both sides work at once, so the one that never waits sets the pace.
-        waiting = learner.get("waiting for groups", 0)
-        resting = worker.get("blocked at the staleness limit", 0)
+        away = learner.get("in the calling program", 0)
+        resting = worker.get("blocked at the staleness limit", 0) - away
         resting += worker.get("paused for the learner", 0)
-        side = theirs if waiting > resting else ours
+        side = theirs if waiting > min(resting, max(ours.values())) else ours
         name = max(side, key=side.__getitem__)
-        if max(waiting, resting) < _EVEN and name != "checkpoint":
+        if max(waiting, resting) < _EVEN * (1 - away) and name != "checkpoint":
             name = "balanced"
     who = "each rollout worker" if shape.workers > 1 else "the rollout worker"
     evidence = [f"the learner's time: {_told(learner)}", f"{who}'s: {_told(worker)}"]

@@ -24,7 +24,7 @@ class Health:
         if len(self._late) < _WINDOW // 2:
             return {}
         found = {}
-        was, now = self._trend(_with_gradient)
+        was, now = self._trend(with_gradient)
         if now < 0.1 or now < min(0.3, was / 2):
             found["keep_rate"] = (
                 f"only {now:.0%} of groups give a gradient ({was:.0%} at first): the rows are too "
@@ -43,7 +43,10 @@ class Health:
                 "rollout.max_staleness or learner.lr"
             )
         was, now = self._trend(lambda metrics: metrics.get("policy/entropy"))
-        if was > 0 and now < 0.1 * was:
+        # A Gaussian's entropy passes zero while it still explores well.
+        wide, narrow = self._trend(lambda metrics: metrics.get("policy/std"))
+        first, last = (was, now) if math.isnan(wide) else (wide, narrow)
+        if first > 0 and last < 0.1 * first:
             found["entropy"] = (
                 f"entropy fell from {was:.2f} to {now:.2f} nats, so the policy has all but stopped "
                 "exploring; unless the task is solved, lower learner.lr"
@@ -59,6 +62,6 @@ class Health:
         return was, now
 
 
-def _with_gradient(metrics: Metrics) -> float | None:
+def with_gradient(metrics: Metrics) -> float | None:
     counts = [metrics.get(f"groups/{end}") or 0 for end in ("trained", "zero_variance", "filtered")]
     return counts[0] / sum(counts) if sum(counts) else None

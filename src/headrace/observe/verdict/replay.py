@@ -13,6 +13,7 @@ from headrace.observe.verdict.recording import Shape
 from headrace.schedule import Outcome, Schedule
 
 _DONE = 1e-9
+_NEIGHBOURS = 0.25  # what busy cores add to another's time, through the caches and the memory bus
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class GroupWork:
 class Work:
     groups: Sequence[GroupWork]
     training: Sequence[Chore]
-    sending: float
+    sending: Chore
     taking: float
     """A worker's seconds for each version."""
     between_steps: float
@@ -94,12 +95,13 @@ class Replay:
             self._admitting = False
             for ended in schedule.advance():
                 self._drop(ended.id)
-            yield Chore(work.sending)
+            yield work.sending
             due = pause if step % every == 0 else None
-            for worker in self._workers:
+            # A worker in the driver evaluates within the learner's own pause.
+            for worker in self._workers if self._shape.workers else ():
                 worker.paused += work.taking + (due.seconds if due and evaluates else 0)
             if due and evaluates:
-                yield Chore(due.seconds, 0)
+                yield Chore(due.seconds, 0 if self._shape.workers else due.cores)
             self._admit()
             if due and not evaluates:
                 yield due
@@ -181,8 +183,14 @@ class Replay:
 def _rates(cores: float, *kinds: tuple[float, int]) -> list[float]:
     """For each kind of (cores that one uses, how many). What mostly sleeps is hardly slowed."""
     wanted = sum(each * count for each, count in kinds)
-    if wanted <= cores:
+    if not wanted:
         return [1.0] * len(kinds)
-    rates = [1 / (1 + min(each, 1) * (wanted / cores - 1)) for each, _ in kinds]
+    rates = [1 / (1 + min(each, 1) * (stretch(cores, wanted, each) - 1)) for each, _ in kinds]
     used = sum(rate * each * count for rate, (each, count) in zip(rates, kinds, strict=True))
     return [rate * min(cores / used, 1) for rate in rates]
+
+
+def stretch(cores: float, wanted: float, own: float = 1) -> float:
+    """How much longer computing takes, when so many cores are wanted in all."""
+    beside = max(min(wanted, cores) - own, 0) / max(cores - own, 1)
+    return max(wanted / cores, 1) * (1 + _NEIGHBOURS * beside)
