@@ -36,7 +36,7 @@ def test_links_lead_somewhere(page):
 
 BLOCK = re.compile(r"(?:`([\w.]+)`:\n\n)?```(\w*)\n(.*?)```", re.DOTALL)
 # Those of the other pages need GPUs, a cluster or a failed job.
-RUN = ["tasks", "language-models", "gymnasium", "runs", "report"]
+RUN = ["tasks", "language-models", "gymnasium", "runs", "report", "python"]
 
 
 def commands(text):
@@ -67,6 +67,7 @@ def test_the_examples_run(name, model_folder, data, tmp_path, monkeypatch):
             Path(file).write_text(text)
         elif language == "python" and "tune" not in text:  # test_gym_ray.py runs that
             exec(text, variables)
+            ran += 1
         for words in commands(text) if language == "sh" else []:
             result = CliRunner().invoke(app, words, catch_exceptions=False)
             assert result.exit_code == 0, result.output

@@ -76,6 +76,10 @@ SPECIAL = {
     "wide-llama": lambda: tf.LlamaConfig(
         **_LLAMA | {"hidden_size": 128, "initializer_range": 0.1}, tie_word_embeddings=True
     ),
+    # Small enough to keep in the repository.
+    "least-llama": lambda: tf.LlamaConfig(
+        **_LLAMA | {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    ),
     # For prompts of real English, at a token a letter.
     "long-llama": lambda: tf.LlamaConfig(**_LLAMA | {"max_position_embeddings": 4096}),
 }

@@ -1,0 +1,2 @@
+def score(completion, row, token_ids):
+    return sum(token_ids)

@@ -1,0 +1,58 @@
+"""What was stored with a release still opens."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import tiny
+from headrace import Config, InputError, Trainer
+from headrace.observe.report.reading import read_run
+from headrace.scoring import score
+
+RELEASED = Path(__file__).with_name("released")
+RUNS = sorted(str(path.parent.relative_to(RELEASED)) for path in RELEASED.glob("*/*/config.toml"))
+
+
+def moved(name, tmp_path):
+    """A copy, with the paths in its settings corrected as its owner would."""
+    version, run = Path(name).parts
+    folder = shutil.copytree(RELEASED / version, tmp_path / version)
+    manifest = json.loads((folder / run / "checkpoints/step-1/checkpoint.json").read_text())
+    was = str(Path(manifest["run"]).parent)
+    for path in folder.rglob("config.toml"):
+        path.write_text(path.read_text().replace(f'"{was}/', f'"{folder}/'))
+    return folder / run
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_run_is_reported_scored_and_resumed(name, tmp_path):
+    run = moved(name, tmp_path)
+    metrics, groups = (tiny.read_rows(run / f"{each}.jsonl") for each in ("metrics", "groups"))
+    read = read_run(run)
+    assert (read.status, read.steps, read.planned_steps) == ("finished", 2, 2)
+    assert read.verdict.bottleneck
+    scored = score(run, [])[1]["eval/reward_mean"]
+    assert scored == pytest.approx(metrics[-1]["eval/reward_mean"], rel=1e-3)
+
+    last = (run / "checkpoints/step-2").rename(tmp_path / "step-2")
+    with Trainer(Config.load(run / "config.toml"), run, resume=True) as trainer:
+        assert set(trainer.fit()) >= set(metrics[-1])
+        again = trainer.save()
+    rows = [group.get("row") for group in tiny.read_rows(run / "groups.jsonl")]
+    assert rows == [group.get("row") for group in groups]
+    for path in last.glob("optimizer*"):
+        old, new = load_file(path), load_file(again / path.name)
+        counts = [key for key in old if key.endswith(("step", "count"))]
+        assert counts
+        assert all(torch.equal(old[key], new[key]) for key in counts)
+
+
+def test_a_run_of_a_later_format_is_refused(tmp_path):
+    events = moved(RUNS[0], tmp_path) / "events.jsonl"
+    events.write_text(events.read_text().replace('"format_version": 1', '"format_version": 99'))
+    with pytest.raises(InputError, match="newer Headrace"):
+        read_run(events.parent)
