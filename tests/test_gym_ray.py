@@ -98,9 +98,10 @@ def test_an_environment_that_crashes_its_process_is_named(tmp_path, env):
         trainer.fit()
 
 
-def test_two_tune_trials(tmp_path):
+def test_two_tune_trials(tmp_path, monkeypatch):
     from ray import tune
 
+    monkeypatch.setenv("TUNE_DISABLE_SIGINT_HANDLER", "1")  # it would stay, for later tests
     config = Config(steps=3, gym={"env": "CartPole-v1", "batch_size": 256})
     space = {"learner": {"lr": 1e-3}, "rollout.workers": tune.grid_search([0, 2])}
     run = tune.RunConfig(storage_path=str(tmp_path), verbose=0)

@@ -49,7 +49,8 @@ def test_an_impossible_cache_ends_the_command_with_the_childs_own_error(config, 
 
 
 def test_two_engines_train_and_killing_one_core_gives_one_report_and_no_orphan(config, tmp_path):
-    command = tiny.command(tmp_path, config(steps=10_000, rollout={"workers": 2}))
+    llm = {"no_gradient_steps": 0}  # it may learn its rows before the kill
+    command = tiny.command(tmp_path, config(llm, steps=10_000, rollout={"workers": 2}))
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         steps = (line for line in process.stderr if "tokens/s" in line)
         assert all(next(steps, None) for _ in range(4))
