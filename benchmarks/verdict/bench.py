@@ -17,15 +17,16 @@ HEADRACE = Path(sys.executable).with_name("headrace")
 GYM = "cartpole eval.every=0 checkpoint.every=0"
 LLM = "arithmetic llm.model={model} llm.data={data} eval.every=0 checkpoint.every=0"
 CASES = {
-    "environment": f"{GYM} steps=20 gym.env={PLANTED}:waiting_env gym.batch_size=512 "
+    "environment": f"{GYM} steps=50 gym.env={PLANTED}:waiting_env gym.batch_size=512 "
     "rollout.workers=1",
-    "generation": f"{GYM} steps=20 gym.model={PLANTED}:SlowToAct rollout.workers=1",
+    "generation": f"{GYM} steps=45 gym.model={PLANTED}:SlowToAct rollout.workers=1",
     "training": f"{GYM} steps=30 gym.epochs=40 rollout.workers=1 rollout.max_staleness=1",
-    "evaluation": f"{GYM} steps=60 eval.every=1 eval.episodes=32 gym.env=Pendulum-v1",
-    "checkpoint": f"{GYM} steps=30 checkpoint.every=1 gym.model={PLANTED}:Laden",
-    "weight_sync": f"{GYM} steps=40 gym.model={PLANTED}:Laden gym.batch_size=512 rollout.workers=1",
-    "reward": f"{LLM} steps=16 llm.reward={PLANTED}:waiting_reward rollout.reward_processes=1",
-    "filtering": f"{LLM} steps=30 llm.reward={PLANTED}:mostly_flat_reward "
+    "evaluation": f"{GYM} steps=80 eval.every=1 eval.episodes=32 gym.env=Pendulum-v1",
+    "checkpoint": f"{GYM} steps=80 checkpoint.every=1 gym.model={PLANTED}:Laden",
+    "weight_sync": f"{GYM} steps=200 gym.model={PLANTED}:Laden gym.batch_size=512 "
+    "rollout.workers=1",
+    "reward": f"{LLM} steps=30 llm.reward={PLANTED}:waiting_reward rollout.reward_processes=1",
+    "filtering": f"{LLM} steps=40 llm.reward={PLANTED}:mostly_flat_reward "
     "llm.sample_full_batch=true llm.no_gradient_steps=0 rollout.max_staleness=0",
 }
 
@@ -44,7 +45,7 @@ def train(arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     heading("Planted", "Planted", "Named", "Top advice", "Predicted", "Measured", "Off by")
     misses = 0

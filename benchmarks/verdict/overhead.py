@@ -84,7 +84,7 @@ def opening(page_path):
 
 
 def main():
-    for name in ("buffer", "step", "review", "account", "track"):
+    for name in ("buffer", "tick", "step", "review", "account", "track"):
         timed(Observer, name, "observing")
     for owner, name in [(Events, "_enter"), (Events, "write"), (Crew, "learners_use")]:
         timed(owner, name, "observing")
