@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
+import gymnasium
 import psutil
 import pytest
 
@@ -15,6 +17,7 @@ import tiny
 from headrace import Config, InputError, RunError, Trainer
 from headrace.cluster.launch import ray_session
 from headrace.diagnose.afterwards import why
+from headrace.gym.learner import PPOLearner
 from headrace.llm.learning.learner import GRPOLearner
 from headrace.supervise.family import is_alive
 from injection import survivors
@@ -122,6 +125,35 @@ def test_a_stuck_local_learner_is_interrupted_and_the_process_is_as_it_was(
             trainer.step()
     assert (raised.value.failure.role, raised.value.failure.phase) == ("learner-0", "run_training")
     assert state() == before
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_an_environment_that_will_not_close_is_shown_and_the_run_ends_as_it_would_have(
+    tmp_path, monkeypatch, fails
+):
+    def never_closes(self):
+        time.sleep(600)
+
+    exit_before = os._exit
+    trainer = Trainer(quick(tmp_path, steps=2), tmp_path / "run")
+    activities = trainer._context.supervision.activities
+    activities.closing = replace(activities.closing, limit_s=2, warn_s=1)  # a start needs longer
+    trainer.step()
+    monkeypatch.setattr(gymnasium.Env, "close", never_closes)
+    if fails:
+        monkeypatch.setattr(PPOLearner, "train", lambda *_: 1 / 0)
+        with pytest.raises(RunError, match="ZeroDivisionError"):
+            trainer.step()
+    else:
+        trainer.step()
+        trainer.close()
+
+    events = map(json.loads, (tmp_path / "run/events.jsonl").read_text().splitlines())
+    *_, last = (event["message"] for event in events if event["name"] == "stall")
+    assert "hung while closing, and was left open" in last
+    assert "never_closes" in last
+    assert why(str(tmp_path / "run")).kind == ("exception" if fails else "none")
+    assert os._exit is exit_before
 
 
 def test_a_debugger_is_left_alone(config, tmp_path):

@@ -7,7 +7,7 @@ class DeadlinesConfig(Section):
     warn_s: float = Field(60, gt=0)
     """Seconds without progress before a warning with stacks; at most half of the deadline."""
     start_s: float = Field(900, gt=0)
-    """Seconds without progress in which a worker may load. Reading or downloading is progress."""
+    """Seconds without progress in which a worker may load or close. Moving data is progress."""
     rollout_s: float = Field(600, gt=0)
     """The same while generating. A token is progress."""
     train_s: float = Field(600, gt=0)

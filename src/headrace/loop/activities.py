@@ -19,6 +19,7 @@ class Activities:
             )
 
         self.starting = under("start_s", "starting", moves_data=True)
+        self.closing = under("start_s", "closing", moves_data=True)
         self.generating = under("rollout_s", "generating")
         self.training = under("train_s", "training")
         self.sending = under("sync_s", "sending weights")

@@ -83,7 +83,7 @@ class Hiring:
 
     def _local(self, job: Job[R]) -> Worker[R]:
         worker = LocalWorker(job, self._context.supervision.log)
-        self._stack.callback(worker.close)
+        self._stack.callback(self._context.supervision.close_local, worker)
         return worker
 
     def _actor(self, job: Job[R]) -> Worker[R]:

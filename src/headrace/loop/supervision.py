@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from headrace.cluster.worker import Worker
 from headrace.config.deadlines import DeadlinesConfig
 from headrace.diagnose.failure import Failure, RunError
 from headrace.errors import InputError
@@ -53,6 +55,16 @@ class Supervision:
     def phase(self, phase: Phase, step: int) -> Iterator[Record]:
         with self._events.timed(phase, step) as about, pulse.doing(self.activities.waits[phase]):
             yield about
+
+    def close_local(self, worker: Worker[Any]) -> None:
+        """A role that will not close is left, so that the run still ends as it would have."""
+        try:
+            with self._ward.watched(), pulse.doing(self.activities.closing, worker.name):
+                worker.close()
+        except Stuck as stuck:
+            message = f"{stuck.failure.summary}, and was left open\n{stuck.failure.evidence}"
+            with contextlib.suppress(OSError):
+                self._events.incident("stall", message, worker.name, repeat=True)
 
     @contextmanager
     def recording_failure(self) -> Iterator[None]:

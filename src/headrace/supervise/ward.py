@@ -30,7 +30,7 @@ from headrace.supervise import pulse
 from headrace.supervise.output import captured
 from headrace.supervise.station import Station
 
-_undo_in_forks: list["Ward"] = []
+_watched: list["Ward"] = []
 
 
 class Stuck(BaseException):
@@ -64,14 +64,17 @@ class Ward:
     @contextmanager
     def watched(self) -> Iterator[None]:
         """Everything that this changes about the process is put back, since it may be a user's."""
+        if self in _watched:
+            yield
+            return
         with ExitStack() as stack:
             stack.enter_context(captured(self.log, keep_terminal=self._is_driver))
             stack.callback(pulse.connect, pulse.connect(self.station))
             self._mark_children(stack)
             self._trace_signals(stack)
             self._trace_exit(stack)
-            _undo_in_forks.append(self)
-            stack.callback(_undo_in_forks.remove, self)
+            _watched.append(self)
+            stack.callback(_watched.remove, self)
             yield
 
     def close(self) -> None:
@@ -133,7 +136,7 @@ class Ward:
 
 
 def _in_a_fork() -> None:
-    for ward in _undo_in_forks:
+    for ward in _watched:
         ward._become_a_child()
 
 
