@@ -100,13 +100,17 @@ class Warden:
         self._oom_kills = [self._oom_kills[1], machine.oom_kills()]
         self._family.look()
         self._gauge.set_memory(self._family.total("memory"))
-        traffic = self._family.total("traffic")
-        if abs(traffic - self._traffic) >= _DATA_THAT_IS_PROGRESS:
-            self._traffic = traffic
-            if self._gauge.activity.moves_data:
-                self._forgive()
+        if self._has_advanced_by_data():
+            self._forgive()
         cost = time.process_time() - cpu
         self._next_look = began + max(_LOOK_EVERY_S, cost / _LARGEST_SHARE_OF_A_CORE)
+
+    def _has_advanced_by_data(self) -> bool:
+        traffic = self._family.total("traffic")
+        if abs(traffic - self._traffic) < _DATA_THAT_IS_PROGRESS:
+            return False
+        self._traffic = traffic
+        return self._gauge.activity.moves_data
 
     def _watch(self, ward: psutil.Process, seconds: float) -> None:
         activity = self._gauge.activity
@@ -148,7 +152,8 @@ class Warden:
 
     def _end(self, ward: psutil.Process, activity: Activity) -> None:
         stack = stacks.ask_for_stack(ward.pid, self._station.stacks, self._gauge.thread)
-        if stacks.in_debugger(stack):
+        self._family.look()  # on a slow machine, the last look may be older than the deadline
+        if stacks.in_debugger(stack) or self._has_advanced_by_data():
             self._forgive()
             return
         failure = Failure(
