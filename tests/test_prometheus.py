@@ -4,13 +4,16 @@ import json
 import socket
 import subprocess
 import sys
+import threading
 import time
+import types
 import urllib.parse
 import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from ray.util.metrics import Gauge
 
 from headrace import Config, PhaseGauge, ScalarGauges, Trainer
 from headrace.cluster.launch import ray_session
@@ -66,7 +69,11 @@ def test_every_query_of_the_dashboard_and_a_strangers_gauges_have_data(tmp_path)
         for _ in range(3):
             trainer.step()
 
-        # Nothing is set from here on, so each series must outlive Ray's export interval.
+        # Nothing is set from here on, so each series must outlive a plain gauge that is set last.
+        plain = Gauge("plain")
+        plain.set(1)
+        query("ray_plain")
+        query("absent(ray_plain)")
         panels = json.loads((out / "grafana.json").read_text())["panels"]
         for target in (t for each in panels if "GPU" not in each["title"] for t in each["targets"]):
             query(target["expr"].replace("$run", "demo").replace("$__rate_interval", "1m"))
@@ -76,6 +83,7 @@ def test_every_query_of_the_dashboard_and_a_strangers_gauges_have_data(tmp_path)
         assert {name: query(f"ray_skyrl_{name}")[None] for name in expected} == expected
         assert query("ray_mine_depth") == {None: 7}
         assert query("ray_mine_training_phase") == {"reading": 0, "writing": 1}
+        assert query("ray_mine_training_phase_seconds_total")["writing"] > 1  # yet to end
 
     scrape = (out / "prometheus.yml").read_text()
     token = Path(json.loads(scrape.partition("credentials_file:")[2])).read_text().strip()
@@ -109,6 +117,28 @@ def test_promtool_accepts_the_files_and_each_alert_fires_only_for_its_run(tmp_pa
             ["promtool", *arguments.split()], cwd=tmp_path, capture_output=True, text=True
         )
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_closed_run_stops_repeating_its_gauges(tmp_path):
+    def repeaters():
+        return {thread for thread in threading.enumerate() if thread.name == "gauges"}
+
+    config = Config(steps=1, gym={"env": "CartPole-v1"}, rollout={"workers": 0})
+    before = repeaters()
+    with ray_session():
+        with Trainer(config, tmp_path) as trainer:
+            trainer.fit()
+            started = repeaters() - before
+        for thread in started:
+            thread.join(30)
+        assert [thread.is_alive() for thread in started] == [False, False]
+
+
+def test_a_ray_that_another_thread_is_still_importing_counts_as_none(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", types.ModuleType("ray"))
+    phases = PhaseGauge()
+    phases.set("eval")
+    assert phases.active == "eval"
 
 
 def test_without_ray_the_helpers_do_nothing_but_still_refuse_a_bad_value():

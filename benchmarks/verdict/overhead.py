@@ -88,6 +88,8 @@ def main():
         timed(Observer, name, "observing")
     for owner, name in [(Events, "_enter"), (Events, "write"), (Crew, "learners_use")]:
         timed(owner, name, "observing")
+    for helper in (headrace.PhaseGauge, headrace.ScalarGauges):
+        timed(helper, "_repeat", "observing")
     timed(AccountedRollout, "advance", "accounted")
     timed(GymRollout, "advance", "playing")
     with tempfile.TemporaryDirectory() as name:

@@ -93,9 +93,8 @@ class Observer:
                 self._events.note("account", "learner", "account", states=states)
 
     def buffer(self, groups: int) -> None:
-        if self._series:
-            self._series.buffer(groups)
-            self._series.phases.flush()
+        if series := self._series:
+            series.buffer(groups)
 
     def step(self, metrics: Metrics, groups: Sequence[Group]) -> None:
         if self._series:
@@ -135,6 +134,7 @@ class Observer:
 
     def close(self, failure: Failure | None, version: int) -> None:
         done = version >= self._config.steps
+        self._series, self._events.on_phase = None, lambda phase: None  # which ends the series
         for tracker in self._trackers:
             tracker.finish(failure)
         with suppress(OSError):  # a full disk may be why it is closing

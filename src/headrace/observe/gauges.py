@@ -6,7 +6,8 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, SupportsFloat
 
@@ -14,11 +15,28 @@ from headrace.observe.events import Phase
 
 _NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_]*")
 _NEXT_TO_NOTHING = 1e-9  # Ray refuses to add 0 to a counter
+_REPEAT_EVERY_S = 1
 
 
 def _ray_metrics() -> Any:
-    ray = sys.modules.get("ray")
-    return importlib.import_module("ray.util.metrics") if ray and ray.is_initialized() else None
+    # Another thread may be halfway through importing Ray.
+    is_up = getattr(sys.modules.get("ray"), "is_initialized", lambda: False)
+    return importlib.import_module("ray.util.metrics") if is_up() else None
+
+
+def _keep_repeating(method: Callable[[], None]) -> None:
+    """For as long as its object lives. Ray drops a gauge that two exports in a row have not set."""
+    weak = weakref.WeakMethod(method)
+
+    def run() -> None:
+        time.sleep(_REPEAT_EVERY_S)
+        while repeat := weak():
+            if _ray_metrics():
+                repeat()
+            del repeat
+            time.sleep(_REPEAT_EVERY_S)
+
+    threading.Thread(target=run, name="gauges", daemon=True).start()
 
 
 def _checked(name: str) -> str:
@@ -39,16 +57,27 @@ class ScalarGauges:
     ) -> None:
         self._prefix, self._labels = _checked(prefix), _labels(labels)
         self._gauges: dict[str, Any] = {}
+        self._values: dict[str, float] = {}
+        self._lock = threading.Lock()
 
     def set(self, name: str, value: SupportsFloat | str, description: str = "") -> None:
         """The first call for a name creates its gauge, with that call's description."""
         number = float(value)
-        if name not in self._gauges:
-            full = f"{self._prefix}_{_checked(name)}"
-            if not (metrics := _ray_metrics()):
-                return
-            self._gauges[name] = metrics.Gauge(full, description, tuple(self._labels))
-        self._gauges[name].set(number, self._labels)
+        with self._lock:
+            if name not in self._gauges:
+                full = f"{self._prefix}_{_checked(name)}"
+                if not (metrics := _ray_metrics()):
+                    return
+                self._gauges[name] = metrics.Gauge(full, description, tuple(self._labels))
+                if len(self._gauges) == 1:
+                    _keep_repeating(self._repeat)
+            self._values[name] = number
+            self._gauges[name].set(number, self._labels)
+
+    def _repeat(self) -> None:
+        with self._lock:
+            for name, number in self._values.items():
+                self._gauges[name].set(number, self._labels)
 
 
 class PhaseGauge:
@@ -71,7 +100,7 @@ class PhaseGauge:
         self._seconds: Any = None
         self._since = time.perf_counter()
         self._lock = threading.Lock()
-        self.flush()
+        self.set(None)
 
     def set(self, phase: str | None) -> None:
         """None is no phase."""
@@ -96,18 +125,23 @@ class PhaseGauge:
         finally:
             self.set(previous)
 
-    def flush(self) -> None:
-        """Count the active phase's time so far, which is otherwise counted when it ends."""
+    def _repeat(self) -> None:
         with self._lock:
             self._count()
+            self._write_all()
+
+    def _write_all(self) -> None:
+        for phase, tags in self._tags.items():
+            self._gauge.set(int(phase == self.active), tags)
 
     def _count(self) -> None:
         if not self._gauge and (metrics := _ray_metrics()):
             self._gauge = metrics.Gauge(self._name, "1 for the active phase", self._keys)
             self._seconds = metrics.Counter(f"{self._name}_seconds", "Time by phase", self._keys)
-            for phase, tags in self._tags.items():
-                self._gauge.set(int(phase == self.active), tags)
+            for tags in self._tags.values():
                 self._seconds.inc(_NEXT_TO_NOTHING, tags)
+            self._write_all()
+            _keep_repeating(self._repeat)
         now = time.perf_counter()
         if self._gauge and self.active:
             self._seconds.inc(max(now - self._since, _NEXT_TO_NOTHING), self._tags[self.active])
