@@ -60,14 +60,22 @@ def cost(out, workers):
 
 
 def lengthen(run, long):
+    """Laps of a short run, end to end. Each role's account goes on from its last lap's."""
     long.mkdir()
+    ends = {e["role"]: e for e in read_jsonl(run / "events.jsonl") if e["type"] == "account"}
+    seconds = sum(ends["learner"]["states"].values())
     for name in ("metrics.jsonl", "events.jsonl", "groups.jsonl"):
         records = list(read_jsonl(run / name))
         with (long / name).open("w") as file:
             for lap in range(-(-LONG // 300)):
-                shift = {"step": 300 * lap, "time": 60 * lap, "start": 60 * lap}
+                shift = {"step": 300 * lap, "time": seconds * lap, "start": seconds * lap}
                 for record in records:
                     moved = {key: record[key] + by for key, by in shift.items() if key in record}
+                    if "states" in record:
+                        moved["states"] = {
+                            state: record["states"].get(state, 0) + total * lap
+                            for state, total in ends[record["role"]]["states"].items()
+                        }
                     file.write(json.dumps(record | moved) + "\n")
 
 
