@@ -9,6 +9,7 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # idle threads would spin on the othe
 import pytest
 from hypothesis import settings
 
+import families
 import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -22,6 +23,11 @@ def model_folder(tmp_path_factory):
         return tiny.save_model(architecture, tmp_path_factory.mktemp(architecture))
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def family_folder(tmp_path_factory):
+    return functools.cache(lambda family: families.save(family, tmp_path_factory.mktemp(family)))
 
 
 @pytest.fixture(scope="session")

@@ -2,13 +2,13 @@
 
 import importlib.util
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headrace.checks import host
-from headrace.checks.check import Check, Checklist, plural
+from headrace.checks.check import Check, Checklist, Name, plural
 from headrace.checks.devices import check_devices
 from headrace.checks.shells import current_shell
 from headrace.cluster.cpus import cpu_limit
@@ -17,6 +17,7 @@ from headrace.cluster.plan import Plan, uses_other_ray
 from headrace.config import Config
 from headrace.diagnose.survey import survey
 from headrace.loop.checkpoints import folder_of
+from headrace.loop.saved import Checkpoint
 from headrace.workloads import check_engine, check_job, trial_on_workers
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class Preflight:
         self.checklist = checklist = Checklist(config.checks.skip)
         self.plan: Plan | None = None
         self._config, self._out = config, out
+        self._changes: list[str] = []
         with checklist.attempt("placement"):
             if uses_other_ray(config):
                 stack.enter_context(ray_session(config.cluster.address))
@@ -66,18 +68,26 @@ class Preflight:
             checklist.add(self.plan.check_nodes())
             checklist.add(check_engine(config, self.plan.surveys_of("rollout")))
         checklist.add(_trackers(config))
-        self._load: Callable[[], Workload | None] = check_job(config, checklist, thorough=thorough)
+        self._load = check_job(config, checklist, thorough=thorough)
         if self.plan and not checklist.having("fail") and (trial := trial_on_workers(config)):
             for offer, checks in self.plan.on_other_nodes(trial).items():
                 checklist.add(check.on(offer.name) for check in checks or [])
 
-    def load(self) -> "Workload | None":
-        """Runs the rest, which need torch and the model's config, but no weights."""
-        if (workload := self._load()) is None:
+    def load(self, start: Checkpoint | None = None) -> "Workload | None":
+        """Runs the rest, which need torch and the model's config, but no weights.
+
+        `start` is the checkpoint that the run resumes, or takes its first weights from.
+        """
+        if (workload := self._load(start)) is None:
             return None
         sizes, config = workload.sizes(), self._config
-        if self.plan:
-            self.checklist.add(self.plan.check_memory(sizes.rollout, sizes.learner))
+        if plan := self.plan:
+            sizes = workload.fit_memory(lambda each: plan.shortfall(each.rollout, each.learner))
+            self.checklist.add(plan.check_memory(sizes.rollout, sizes.learner))
+        if sizes.note:
+            self._changes.append(sizes.note)
+            name: Name = "gpu_memory" if config.learner.gpus_per_worker else "host_memory"
+            self.checklist.add([Check(name, "ok", sizes.note)])
         every = config.checkpoint.every or config.steps
         # The oldest goes only after its successor is whole.
         at_once = min(config.checkpoint.keep + 1, -(-config.steps // every))
@@ -87,7 +97,8 @@ class Preflight:
         return workload
 
     def notes(self) -> list[str]:
-        return [f"{check.found}; {check.fix}" for check in self.checklist.having("warn")]
+        warnings = [f"{check.found}; {check.fix}" for check in self.checklist.having("warn")]
+        return self._changes + warnings
 
 
 def examine(config: Config, out: Path, *, thorough: bool) -> Preflight:

@@ -59,11 +59,15 @@ class Trainer:
             preflight.checklist.require()
             prefer_huge_pages()
             self._progress = stack.enter_context(closing(Progress(config.steps)))
-            workload = preflight.load()
+            self._checkpoints = Checkpoints(config, self.out)
+            saved, first = self._starting_points(resume)
+            workload = preflight.load(saved or first)
             preflight.checklist.require()
             assert workload is not None
-            self._checkpoints = Checkpoints(config, self.out)
-            saved, first = self._starting_points(workload, resume)
+            if saved:
+                require_same_task(saved, workload.identity())
+            elif first:
+                require_same_meaning(first, workload.identity())
             if is_new:
                 stack.enter_context(rundir.held(self.out))
                 rundir.check_unused(self.out)  # another run may have come and gone meanwhile
@@ -124,16 +128,13 @@ class Trainer:
                 lives.rescue()
         self.close()
 
-    def _starting_points(
-        self, workload: "Workload", resume: bool
-    ) -> tuple[Checkpoint | None, Checkpoint | None]:
+    def _starting_points(self, resume: bool) -> tuple[Checkpoint | None, Checkpoint | None]:
         """The run's own newest checkpoint; or else the one that it takes its first weights from."""
         if not resume:
             self._checkpoints.require_none()
         elif saved := self._checkpoints.newest(self._progress.warn):
             if not rundir.is_run(self.out):
                 require_own(saved, self.out)
-            require_same_task(saved, workload.identity())
             return saved, None
         else:
             require_same_folder(self.out, self._checkpoints.folder)
@@ -141,7 +142,6 @@ class Trainer:
             return None, None
         if (first := find_checkpoint(source)).is_llm != bool(self.config.llm):
             raise InputError(f"checkpoint.init_from: {first.folder} is of the other workload")
-        require_same_meaning(first, workload.identity())
         return None, first
 
     def _start(

@@ -26,25 +26,29 @@ if TYPE_CHECKING:
 
 def check_job(
     config: Config, checklist: Checklist, *, thorough: bool = False
-) -> Callable[[], "Workload | None"]:
+) -> Callable[[Checkpoint | None], "Workload | None"]:
     """Find what mistakes can be found without torch, which takes seconds; the result loads it.
 
-    That gives None if the checklist says why there can be no workload.
+    It takes the checkpoint that the run starts from, and gives None if the checklist says why
+    there can be no workload.
     """
     usable = False
     with checklist.attempt("versions"):
         _require("torch", (2, 6))
         if config.llm:
             _require("transformers", (5, 0))
+            _require("huggingface_hub", (1, 31))
+        if config.llm and config.llm.lora_rank:
+            _require("peft", (0, 18))
         usable = True
     if not usable:
-        return lambda: None
+        return lambda start: None
     if gym := config.gym:
         from headrace.gym.trial import check_env
 
         env = check_env(config, gym, checklist)
 
-        def gym_workload() -> "Workload | None":
+        def gym_workload(start: Checkpoint | None) -> "Workload | None":
             from headrace.gym.workload import GymWorkload
 
             return GymWorkload(config, gym, env) if env else None
@@ -57,10 +61,10 @@ def check_job(
     assert llm is not None
     task = check_task(config, llm, checklist, thorough=thorough)
 
-    def llm_workload() -> "Workload | None":
+    def llm_workload(start: Checkpoint | None) -> "Workload | None":
         from headrace.llm.workload import checked_workload
 
-        return checked_workload(config, llm, task, checklist)
+        return checked_workload(config, llm, task, checklist, start)
 
     return llm_workload
 
@@ -93,7 +97,7 @@ def workload_of(config: Config) -> "Workload":
     checklist = Checklist(config.checks.skip)
     load = check_job(config, checklist)
     checklist.require()
-    workload = load()
+    workload = load(None)
     checklist.require()
     assert workload is not None
     return workload

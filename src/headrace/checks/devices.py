@@ -12,6 +12,7 @@ from headrace.diagnose.survey import Gpu, Survey
 from headrace.text import release
 
 CUDA, HIP, ROCR = (f"{name}_VISIBLE_DEVICES" for name in ("CUDA", "HIP", "ROCR"))
+_ORDER = "CUDA_DEVICE_ORDER"
 _ASK_SLURM = "ask SLURM for one: add --gres=gpu:1 to sbatch or srun"
 
 
@@ -54,6 +55,7 @@ def check_devices(node: Survey, demand: Demand | None, shell: Shell | None = Non
         _hardware(node, demand),
         *_variable(node, demand, severity, shell),
         *_layers(node, severity, shell),
+        *(_order(node, shell) if wanted else ()),
         *_driver(node, severity if wanted else "warn"),
         _torch(node, demand if demand and demand.gpus else None, wanted),
     ]
@@ -82,6 +84,15 @@ def _hardware(node: Survey, demand: Demand | None) -> Check:
     if demand is None and fix:
         return Check("gpus", "warn", found, fix)
     return Check("gpus", "ok", found)
+
+
+def _order(node: Survey, shell: Shell | None) -> Iterator[Check]:
+    if len({gpu.name for gpu in node.gpus}) > 1 and node.environ.get(_ORDER) != "PCI_BUS_ID":
+        found = (
+            "the GPUs are of several kinds, and CUDA numbers the fastest first, so an index may "
+            "mean another GPU to it than to nvidia-smi and to these checks"
+        )
+        yield Check("visible_devices", "warn", found, how_to_set(_ORDER, "PCI_BUS_ID", node, shell))
 
 
 def _slurm_gave_none(node: Survey) -> str | None:

@@ -11,10 +11,15 @@ from headrace.diagnose import machine
 from headrace.diagnose.advice import ENGINE, SHARED_MEMORY_FIX, lower_fraction
 from headrace.diagnose.machine import size
 from headrace.diagnose.survey import Survey
+from headrace.text import release
 
 _SMALL_SHARED_MEMORY = 1 << 30
 _SMALL_DISK = 1 << 30
 _NOTABLY_HELD = 0.1
+_BEYOND_DOUBT = 1.25  # a host may have swap, and its cache of files gives way
+_USUAL_ROLES = 2
+_SHARE_IS_LIMIT = (0, 35)  # from this vLLM on, its share of a GPU need not all be free
+_ANYWAY = "\nto try it anyway, set checks.skip={}"
 
 
 @dataclass(frozen=True)
@@ -23,33 +28,54 @@ class Footprint:
 
     host: int
     gpu: int = 0
-    """On each of its GPUs."""
+    """The least that it needs on each of its GPUs, at its peak."""
     gpu_fraction: float = 0
-    """The share of each GPU that must be free when it starts, as vLLM insists."""
+    """The share of each GPU that vLLM may take."""
     fix: str = ""
+    gpu_idle: int | None = None
+    """What it keeps while another role has its turn on that GPU. None if it takes no turns."""
+    cache: tuple[int, float] | None = None
+    """The most bytes that its cache grows to, and the most as a share of what is free."""
+    fraction_must_be_free: bool = False
+    """True if even a vLLM that otherwise takes its share as a limit would insist on it."""
+    must_fit: bool = False
+    """True if the estimate is good enough to refuse a run by."""
 
 
-def host_memory(node: Survey, roles: dict[str, Footprint]) -> Check:
+Roles = dict[str, Footprint]
+
+
+def host_memory(node: Survey, roles: Roles) -> Check:
     found = f"{size(node.memory)} is available"
     if not roles:
         return Check("host_memory", "ok", found)
     needed = sum(role.host for role in roles.values())
-    largest = max(roles, key=lambda name: roles[name].host)
+    name, largest = max(roles.items(), key=lambda each: each[1].host)
     found = f"about {size(needed)} is needed, and {found}"
     if needed <= node.memory:
         return Check("host_memory", "ok", found)
-    found += f"; {largest} needs the most, {size(roles[largest].host)}"
-    return Check("host_memory", "warn", found, f"use fewer workers here, or {roles[largest].fix}")
+    found += f"; {name} needs the most, {size(largest.host)}"
+    fix = "use fewer workers here, or " * (len(roles) > _USUAL_ROLES) + largest.fix
+    if largest.must_fit and needed > _BEYOND_DOUBT * node.memory:
+        return Check("host_memory", "fail", found, fix + _ANYWAY.format("host_memory"))
+    return Check("host_memory", "warn", found, fix)
 
 
-def gpu_memory(node: Survey, sharers: Sequence[dict[str, Footprint]]) -> Iterator[Check]:
+def shortfall(node: Survey, roles: Roles, sharers: Sequence[Roles]) -> int:
+    """The bytes that are missing on the host and on the GPUs, in all."""
+    missing = max(sum(role.host for role in roles.values()) - node.memory, 0)
+    if known := _known_gpus(node):
+        free, total, _ = known[0]
+        for own in sharers:
+            missing += max(_need(own, free, total) - free, 0) + _beyond_share(own, total)
+    return missing
+
+
+def gpu_memory(node: Survey, sharers: Sequence[Roles]) -> Iterator[Check]:
     """`sharers` has the roles on each GPU in use. Ray may give them any, so the fullest counts."""
-    known = [
-        (g.free, g.total, g.index) for g in visible_gpus(node) if g.total and g.free is not None
-    ]
-    if not known:
+    if not (known := _known_gpus(node)):
         return
-    free, total, index = min(known)
+    free, total, index = known[0]
     found = f"GPU {index} has {size(free)} free of {size(total)}"
     held = f"\n{node.holders}" if node.holders else ""
     if not sharers:
@@ -60,26 +86,67 @@ def gpu_memory(node: Survey, sharers: Sequence[dict[str, Footprint]]) -> Iterato
         else:
             yield Check("gpu_memory", "ok", found)
         return
-    fraction = max(role.gpu_fraction for roles in sharers for role in roles.values())
-    if fraction * total > free:
-        # Certain only if too few GPUs have the room for Ray to be lucky.
-        roomy = sum(fraction * whole <= part for part, whole, _ in known)
-        engines = sum(any(role.gpu_fraction for role in roles.values()) for roles in sharers)
+    engine = max((r for own in sharers for r in own.values()), key=lambda r: r.gpu_fraction)
+    if (fraction := engine.gpu_fraction) * total > free:
         fix = lower_fraction(free / 2**30, total / 2**30).replace(ENGINE, "llm.engine_args.")
-        found += f", and vLLM needs {fraction:g} of it free{held}"
-        yield Check("gpu_memory", "fail" if roomy < engines else "warn", found, fix)
-        return
-
-    def need(role: Footprint) -> int:
-        return max(role.gpu, int(role.gpu_fraction * total))
-
-    roles = max(sharers, key=lambda roles: sum(map(need, roles.values())))
-    needed = sum(map(need, roles.values()))
+        if (
+            engine.fraction_must_be_free
+            or release(node.versions.get("vllm", "0")) < _SHARE_IS_LIMIT
+        ):
+            # Certain only if too few GPUs have the room for Ray to be lucky.
+            roomy = sum(fraction * whole <= part for part, whole, _ in known)
+            engines = sum(any(role.gpu_fraction for role in own.values()) for own in sharers)
+            found += f", and vLLM needs {fraction:g} of it free{held}"
+            yield Check("gpu_memory", "fail" if roomy < engines else "warn", found, fix)
+            return
+        less = f"{found}, so vLLM gets less than its {fraction:g} of it, and a smaller cache"
+        yield Check("gpu_memory", "warn", less + held, fix)
+    by_need = sorted(sharers, key=lambda roles: -_need(roles, free, total))
+    roles = by_need[0]
+    needed, largest = _need(roles, free, total), max(roles.values(), key=lambda role: role.gpu)
     found = f"about {size(needed)} is needed for {' and '.join(roles)}, and {found}"
-    if needed <= free:
+    if any(_beyond_share(own, total) for own in sharers):
+        share = f"its share of {fraction:g} is {size(fraction * total)}"
+        found, largest, certain = f"vLLM needs about {size(engine.gpu)}, and {share}", engine, True
+    elif needed <= free:
         yield Check("gpu_memory", "ok", found)
+        return
     else:
-        yield Check("gpu_memory", "warn", found + held, max(roles.values(), key=need).fix)
+        luckiest = zip(by_need, reversed(known), strict=False)
+        certain = any(_need(own, part, whole) > part for own, (part, whole, _) in luckiest)
+    if certain and largest.must_fit:
+        yield Check("gpu_memory", "fail", found + held, largest.fix + _ANYWAY.format("gpu_memory"))
+    else:
+        yield Check("gpu_memory", "warn", found + held, largest.fix)
+
+
+def _known_gpus(node: Survey) -> list[tuple[int, int, int]]:
+    """The free bytes, total and index of each, the fullest first."""
+    gpus = visible_gpus(node)
+    return sorted((g.free, g.total, g.index) for g in gpus if g.total and g.free is not None)
+
+
+def _need(roles: Roles, free: int, total: int) -> int:
+    """Of one GPU, in whichever role's turn needs the most."""
+
+    def peak(role: Footprint) -> int:
+        if len(roles) == 1:  # alone, an engine makes do with the cache that there is room for
+            return role.gpu
+        cache = min(role.cache[0], role.cache[1] * free) if role.cache else 0
+        return int(max(role.gpu + cache, role.gpu_fraction * total))
+
+    def idle(role: Footprint) -> int:
+        return peak(role) if role.gpu_idle is None else role.gpu_idle
+
+    resting = sum(map(idle, roles.values()))
+    return resting + max(peak(role) - idle(role) for role in roles.values())
+
+
+def _beyond_share(roles: Roles, total: int) -> int:
+    engines = (
+        role for role in roles.values() if role.gpu_fraction and not role.fraction_must_be_free
+    )
+    return sum(max(role.gpu - int(role.gpu_fraction * total), 0) for role in engines)
 
 
 def shared_memory(node: Survey) -> Iterator[Check]:

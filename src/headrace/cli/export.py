@@ -13,7 +13,7 @@ def export(
         bool, typer.Option("--adapter", help="Write a LoRA adapter alone, and not merged.")
     ] = False,
     base: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="The model to merge into, if it has moved.")
+        str | None, typer.Option(metavar="MODEL", help="The run's llm.model, if it has moved.")
     ] = None,
 ) -> None:
     """Write a language model that transformers and vLLM load."""

@@ -1,5 +1,6 @@
 """The one place that picks a role's device: in the driver, an actor or a Tune trial."""
 
+import re
 from dataclasses import replace
 
 import torch
@@ -11,9 +12,21 @@ from headrace.cluster.gpus import own_ordinals
 from headrace.diagnose.machine import available_memory
 from headrace.diagnose.survey import survey
 
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|STATUS_ALLOC_FAILED")
+
 
 def pick_device(gpus: float, section: str) -> torch.device:
-    """A GPU that was asked for is never replaced by the CPU."""
+    """The device that this process computes on, made ready for that."""
+    device = find_device(gpus, section)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        # cuDNN builds a plan for each new shape, and our shapes change with every token and batch.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    return device
+
+
+def find_device(gpus: float, section: str) -> torch.device:
+    """Makes no CUDA context. A GPU that was asked for is never replaced by the CPU."""
     if not gpus:
         return torch.device("cpu")
     if torch.backends.mps.is_available():
@@ -21,9 +34,7 @@ def pick_device(gpus: float, section: str) -> torch.device:
     node = survey()
     if torch.cuda.is_available():
         # NVML knows nothing of AMD's GPUs; there, Ray's mask is all there is to go by.
-        ordinal = next(iter(own_ordinals(node, gpus)), 0)
-        torch.cuda.set_device(ordinal)
-        return torch.device("cuda", ordinal)
+        return torch.device("cuda", next(iter(own_ordinals(node, gpus)), 0))
     demand = Demand(gpus, (f"{section}.gpus_per_worker",))
     in_worker = node.ray_gpus is not None
     checks = check_devices(
@@ -31,6 +42,13 @@ def pick_device(gpus: float, section: str) -> torch.device:
     )
     failures = [check for check in checks if check.status == "fail"]
     raise refusal([check.on(node.node) if in_worker else check for check in failures])
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's CUDA allocator has an exception of its own for that."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def free_memory(device: torch.device) -> int:

@@ -149,22 +149,34 @@ class Plan:
         return [node for key, node in self.nodes.items() if key in keys]
 
     def check_memory(self, rollout: Footprint, learner: Footprint) -> Iterator[Check]:
+        for key, roles, sharers in self._occupants(rollout, learner):
+            checks = [host.host_memory(self.nodes[key], roles)] if roles else []
+            checks += host.gpu_memory(self.nodes[key], sharers) if sharers else []
+            yield from (self._named(key, check) for check in checks)
+
+    def shortfall(self, rollout: Footprint, learner: Footprint) -> int:
+        """The bytes that the nodes lack for roles of these sizes."""
+        every = self._occupants(rollout, learner)
+        return sum(host.shortfall(self.nodes[key], roles, sharers) for key, roles, sharers in every)
+
+    def _occupants(
+        self, rollout: Footprint, learner: Footprint
+    ) -> Iterator[tuple[str, host.Roles, list[host.Roles]]]:
+        """Each node, its roles, and those on each of its GPUs that is in use."""
         config = self._config
         driver = self._seats.get("driver") or Seat(HERE, (-1,))
         seats = {name: seat for name, seat in self._seats.items() if seat and name != "driver"}
         for name, role in config.roles.items():
             if not role.workers:
                 seats[f"{name}-0"] = driver if role.gpus_per_worker else Seat(HERE)
-        for key, node in self.nodes.items():
+        for key in self.nodes:
             here = {n: s for n, s in seats.items() if s.node in (key, key == HERE and self._own_id)}
             roles = {name: learner if name.startswith("learner") else rollout for name in here}
             sharers = [
                 {name: role for name, role in roles.items() if gpu in here[name].gpus}
                 for gpu in {gpu for seat in here.values() for gpu in seat.gpus}
             ]
-            checks = [host.host_memory(node, roles)] if roles else []
-            checks += host.gpu_memory(node, sharers) if sharers else []
-            yield from (self._named(key, check) for check in checks)
+            yield key, roles, sharers
 
     def _survey_here(self) -> Survey:
         node = survey(ask_torch=self._thorough)

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -57,7 +58,7 @@ class Meeting:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         store: Any
         if isinstance(self.place, str):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface or "lo")
+            os.environ.update(nccl_environment())
             store = distributed.FileStore(self.place, ranks.count)
         else:
             store = distributed.TCPStore(*self.place, timeout=_NEVER)
@@ -92,6 +93,15 @@ def arrange_meeting(gpus: float, stack: ExitStack) -> Meeting:
     ]
     stack.callback(held.clear)
     return Meeting((address, port), gpus)
+
+
+def nccl_environment() -> dict[str, str]:
+    """Left alone, NCCL listens on the outer interface even where Ray keeps to loopback."""
+    ray = sys.modules.get("ray")
+    address = ray.util.get_node_ip_address() if ray and ray.is_initialized() else "127.0.0.1"
+    if address.startswith("127.") and "NCCL_SOCKET_IFNAME" not in os.environ:
+        return {"NCCL_SOCKET_IFNAME": _interface(address) or "lo"}
+    return {}
 
 
 def _interface(address: str) -> str | None:

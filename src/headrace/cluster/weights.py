@@ -29,11 +29,20 @@ class Weights:
 
 def fingerprint(tensor: torch.Tensor, dtype: torch.dtype) -> int:
     """An exact sum over the first column, or over a whole vector, rounded to `dtype`."""
-    sample = tensor.detach()[..., 0] if tensor.dim() > 1 else tensor.detach()
-    values = sample.to(dtype).float().cpu()
+    return fingerprints([("", tensor)], dtype)[""]
+
+
+def fingerprints(tensors: NamedTensors, dtype: torch.dtype) -> dict[str, int]:
+    """The same for many tensors, with one wait for their device."""
+    sums = {name: _sum_of_bits(tensor.detach(), dtype) for name, tensor in tensors}
+    return dict(zip(sums, torch.stack([*sums.values()]).tolist(), strict=True))
+
+
+def _sum_of_bits(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    values = (tensor[..., 0] if tensor.dim() > 1 else tensor).to(dtype).float()
     # A sum of bits is the same in any order. Devices differ on -0.0 and on subnormal numbers.
     values = values.where(values.abs() >= torch.finfo(torch.float32).tiny, 0.0)
-    return int(values.view(torch.int32).sum(dtype=torch.int64))
+    return values.view(torch.int32).sum(dtype=torch.int64)
 
 
 def not_taken(weights: Weights, evidence: str) -> RunError:

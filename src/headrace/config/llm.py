@@ -22,8 +22,8 @@ class EngineArgs(Section):
 
     kv_cache_memory_bytes: int | None = Field(None, gt=0)
     """Memory for one engine's keys and values. Unset: at most a quarter of what is free."""
-    max_num_seqs: int = Field(256, ge=1)
-    """Most completions that one engine decodes at once."""
+    max_num_seqs: int | None = Field(None, ge=1)
+    """Most completions that one engine decodes at once. Unset: 256, or vLLM's own for its GPU."""
     max_model_len: int | None = Field(None, ge=2)
     """vLLM. Unset: the longest prompt and `max_new_tokens`."""
     gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
@@ -47,6 +47,7 @@ class EngineArgs(Section):
         return math.prod(filter(None, sizes))
 
 
+NATIVE_MAX_NUM_SEQS = 256
 _NATIVE_ARGS = ("kv_cache_memory_bytes", "max_num_seqs")
 
 
@@ -54,7 +55,7 @@ class LLMConfig(Section):
     model: Location
     """A Hugging Face name, or a folder."""
     revision: Text | None = None
-    """The model's branch, tag or commit on the hub."""
+    """The model's branch, tag or commit on the hub. A run keeps the commit that it began with."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Compute precision, over float32 master weights; `auto` is bfloat16 where a GPU has it."""
     data: Location
@@ -113,6 +114,10 @@ class LLMConfig(Section):
     """True: completions cut off for length or time count in the baseline, but not in the loss."""
     truncation_penalty: float = Field(0.0, ge=0)
     """Subtracted from a cut-off completion's reward before advantages are computed."""
+    overlong_buffer: int = Field(0, ge=0)
+    """DAPO's soft length penalty grows over this many tokens before `max_new_tokens`; 0 is off."""
+    overlong_penalty: float = Field(1.0, ge=0)
+    """What that penalty subtracts from the reward at `max_new_tokens`."""
     advantage: Code = "grpo"
     """`grpo`, `dr_grpo`, `rloo`, or your own `file.py:function`."""
     loss: Code = "ppo"
@@ -120,9 +125,13 @@ class LLMConfig(Section):
     loss_average: Literal["token", "sequence", "constant"] | None = None
     """Unset: `sequence` for `gspo`, `constant` for `dr_grpo`, and else `token`."""
     clip: float = Field(0.2, gt=0, lt=1)
-    """The ratio to the sampler's probability is clipped to 1 ± this."""
+    """The ratio to the old probability is clipped to 1 ± this."""
     clip_high: float | None = Field(None, gt=0)
     """Another width for the upper side, as in DAPO."""
+    old_logprobs: Literal["recomputed", "sampler"] | None = None
+    """What the clip is centred on. Unset: `recomputed`, or what a resumed run last used."""
+    max_importance_weight: float = Field(2.0, ge=1)
+    """With `recomputed`, the cap on a token's old probability over the sampler's."""
     kl_coef: float = Field(0.0, ge=0)
     """Weight of a KL penalty toward `model`."""
     lora_rank: int = Field(0, ge=0)
@@ -131,16 +140,22 @@ class LLMConfig(Section):
     """The adapter is scaled by this over its rank. Unset: twice the rank."""
     lora_targets: Annotated[list[Text], Names] = Field(default_factory=list)
     """Names of linear layers, such as `q_proj`. Empty: all but the head."""
-    gradient_checkpointing: bool = False
-    """True: compute each layer again in the backward pass, to save memory."""
+    gradient_checkpointing: bool | None = None
+    """True: compute each layer again in the backward pass. Unset: if memory needs it."""
+    offload_optimizer: bool | None = None
+    """True: keep AdamW's moments on the host, off the GPU. Unset: if memory needs it."""
+    minibatches: int = Field(1, ge=1)
+    """Parts of a batch, of whole groups, with an optimizer update for each."""
     updates_per_batch: int = Field(1, ge=1)
-    """Optimizer updates on each batch."""
+    """Passes over each batch, and so updates on each of its minibatches."""
     micro_batch_tokens: int = Field(2048, ge=1)
     """Tokens in one forward pass of the learner. Changes memory and speed, never the gradient."""
     engine: Literal["native", "vllm"] = "native"
     """What generates completions."""
     weight_transfer: Literal["auto", "portable"] = "auto"
     """vLLM: `auto` uses its NCCL or IPC transfer where it can; `portable` goes through the host."""
+    keep_kv_cache: bool = False
+    """vLLM. True: running requests keep their keys and values across a weight update."""
     engine_args: EngineArgs = Field(default_factory=EngineArgs)
 
     @property
@@ -186,6 +201,20 @@ class LLMConfig(Section):
     def _lora_settings_need_a_rank(self) -> "LLMConfig":
         if (self.lora_alpha or self.lora_targets) and not self.lora_rank:
             raise ValueError("lora_alpha and lora_targets have no effect until lora_rank is set")
+        return self
+
+    @model_validator(mode="after")
+    def _parts_fit_their_wholes(self) -> "LLMConfig":
+        if self.minibatches > self.groups_per_step:
+            raise ValueError(
+                f"minibatches is {self.minibatches}, and each needs a whole group; "
+                f"lower it to groups_per_step, {self.groups_per_step}, or raise that"
+            )
+        if self.overlong_buffer > self.max_new_tokens:
+            raise ValueError(
+                f"overlong_buffer is {self.overlong_buffer}, and it is a part of "
+                f"max_new_tokens, {self.max_new_tokens}; lower it"
+            )
         return self
 
     @model_validator(mode="after")

@@ -20,7 +20,7 @@ from headrace.diagnose import machine
 
 PACKAGES = ("headrace", "ray", "torch", "transformers", "gymnasium", "vllm")
 _VARIABLES = re.compile(
-    r"\w+_VISIBLE_DEVICES|SLURM_(?:JOB_ID|\w*GPUS\w*)|CONDA_(?:PREFIX|DEFAULT_ENV)"
+    r"\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|SLURM_(?:JOB_ID|\w*GPUS\w*)|CONDA_(?:PREFIX|DEFAULT_ENV)"
 )
 _NVIDIA_CARD = ("0x10de", "0x03")  # PCI's vendor, and its class of display controllers
 _ASKING_TORCH_S = 60

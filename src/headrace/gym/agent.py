@@ -46,6 +46,9 @@ class Agent(nn.Module):
         )
         # Dropout would set the learner's logprobs apart from the sampler's.
         self.to(device).eval()
+        for module in self.modules():
+            if isinstance(module, nn.RNNBase):  # cuDNN differentiates these only in training mode
+                module.train().dropout = 0.0
         self.flat = nn.utils.parameters_to_vector(self.parameters()).detach()
         """Every parameter is a view of this, so that an update or a transfer is one operation."""
         nn.utils.vector_to_parameters(self.flat, self.parameters())

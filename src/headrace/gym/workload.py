@@ -29,6 +29,7 @@ from headrace.loop.protocol import (
     LearnerFactory,
     Metrics,
     Rollout,
+    Shortfall,
     Sizes,
     Task,
 )
@@ -80,6 +81,12 @@ class GymWorkload:
             0,
             12 * parameters,
         )
+
+    def fit_memory(self, shortfall: Shortfall) -> Sizes:
+        return self.sizes()
+
+    def spare_memory(self) -> str | None:
+        return None
 
     def rollout_factory(self) -> Callable[[], GymRollout]:
         config = self._config

@@ -34,6 +34,11 @@ def rloo(rewards: Sequence[float]) -> list[float]:
     return [distance * len(rewards) / (len(rewards) - 1) for distance in dr_grpo(rewards)]
 
 
+def overlong(length: int, most: int, buffer: int) -> float:
+    """DAPO's soft length penalty: from 0 at `buffer` tokens before the limit to 1 at it."""
+    return max(length - (most - buffer), 0) / buffer if buffer else 0.0
+
+
 def load_advantage(source: str | Callable[..., Any]) -> Advantage:
     """Tried once, so that a mistake shows before any model loads."""
     known = {each.__name__: each for each in (grpo, dr_grpo, rloo)}
@@ -50,9 +55,14 @@ def group_advantages(
     mask: bool,
     penalty: float,
     advantage: Advantage = grpo,
+    length_penalties: Sequence[float] | None = None,
 ) -> list[float | None]:
     """None for a completion that is not trained on. Needs two rewards that did not fail."""
-    shaped = {i: r - penalty * truncated[i] for i, r in enumerate(rewards) if r is not None}
+    shaped = {
+        i: reward - penalty * truncated[i] - (length_penalties[i] if length_penalties else 0)
+        for i, reward in enumerate(rewards)
+        if reward is not None
+    }
     given = list(shaped.values())
     values = [float(value) for value in advantage(given)]
     if len(values) != len(shaped) or not all(map(math.isfinite, values)):

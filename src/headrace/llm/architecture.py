@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from headrace.llm.attention import IMPLEMENTATION, TreeAttention
-from headrace.llm.hub import Model
 from headrace.llm.packing import pack
+from headrace.llm.parts import Model
 
 # A fork, and a second root: any state that bypasses attention leaks between them.
 _PROBE = [[3, 4, 5, 6], [3, 4, 7, 8], [9, 5, 4, 3]]
@@ -25,10 +25,10 @@ class Shortcuts:
     """Why sequences cannot be packed, or None if they can."""
 
 
-def head(model: Model, hidden: Tensor) -> Tensor:
-    """Float32 logits for these hidden states."""
+def head(model: Model, hidden: Tensor, linear: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """Float32 logits for these hidden states. `linear` stands in for the model's last layer."""
     config = model.config.get_text_config()
-    logits: Tensor = model.get_output_embeddings()(hidden).float()
+    logits: Tensor = (linear or model.get_output_embeddings())(hidden).float()
     scale = (getattr(config, "logit_scale", None) or 1) / (
         getattr(config, "logits_scaling", None) or 1
     )
@@ -71,7 +71,7 @@ def enable_shortcuts(model: Model) -> Shortcuts:
 
     if problem_with(unpacked):
         return Shortcuts(False, "its head is more than a linear layer")
-    if reason := _ruled_out(model):
+    if reason := cannot_pack(model):
         return Shortcuts(True, reason)
     original = model.config._attn_implementation
     model.set_attn_implementation(IMPLEMENTATION)
@@ -80,8 +80,8 @@ def enable_shortcuts(model: Model) -> Shortcuts:
     return Shortcuts(True, reason)
 
 
-def _ruled_out(model: Model) -> str | None:
-    """What a short probe could miss."""
+def cannot_pack(model: Model) -> str | None:
+    """The reasons that need no weights, some of which a short probe could miss."""
     config = model.config.get_text_config()
     if getattr(model, "_is_stateful", False):
         return "it has recurrent state"
@@ -92,6 +92,8 @@ def _ruled_out(model: Model) -> str | None:
         return "its position encoding depends on the longest sequence in a batch"
     if not model._can_set_attn_implementation():
         return "its attention cannot be replaced"
+    if any(name.endswith(".sinks") for name, _ in model.named_parameters()):
+        return "it has attention sinks"
     return None
 
 

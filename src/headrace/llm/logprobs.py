@@ -3,13 +3,24 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from headrace.llm.packing import Ints
 from headrace.llm.types import Sampling
 
 LOGITS_AT_ONCE = 1 << 25
+# Each chunk reads the whole head and adds a gradient of its size, which a GPU's speed makes dear.
+_LOGITS_AT_ONCE_ON_A_GPU = 1 << 28
+
+
+def rows_at_once(vocabulary: int, budget: int, *, on_cpu: bool) -> int:
+    """The tokens in a chunk of logits. On a GPU, a smaller token budget shrinks that too."""
+    if on_cpu:
+        return max(LOGITS_AT_ONCE // vocabulary, 1)
+    return max(min(_LOGITS_AT_ONCE_ON_A_GPU // vocabulary, budget // 2), 1)
 
 
 def log_distribution(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor | None]:
@@ -34,31 +45,43 @@ def log_distribution(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor
 def chosen_logprobs(
     head: Callable[[Tensor], Tensor],
     states: Tensor,
-    nodes: Tensor,
+    nodes: Ints,
     tokens: Tensor,
     sampling: Sampling,
-    vocabulary: int,
-) -> tuple[Tensor, Tensor]:
-    """The logprob of `tokens[i]` after `states[nodes[i]]`, and the entropy there."""
-    needed, rows = nodes.unique(return_inverse=True)
-    size = max(LOGITS_AT_ONCE // vocabulary, 1)
+    size: int,
+    *,
+    uncut: bool = False,
+) -> tuple[Tensor, ...]:
+    """The logprob of `tokens[i]` after `states[nodes[i]]`, and the entropy there.
+
+    With `uncut`, a third tensor has the logprobs without top-k and top-p. The chunks, of `size`
+    states, are worked out on the host, so that nothing here waits for the device.
+    """
+    order = np.argsort(np.asarray(nodes), kind="stable")
+    needed, rows = np.unique(np.asarray(nodes)[order], return_inverse=True)
+    counts = np.bincount(rows // size).tolist()
+    choose: Any = _Choose.apply
+
+    def tensor(values: Ints) -> Tensor:
+        return torch.from_numpy(values).to(states.device)
 
     def score(chunk: Tensor, rows: Tensor, tokens: Tensor) -> Any:
-        return _Choose.apply(head(chunk), rows, tokens, sampling)  # type: ignore[no-untyped-call]
+        logits = head(chunk)
+        scores = choose(logits, rows, tokens, sampling)
+        if uncut:
+            return *scores, choose(logits, rows, tokens, Sampling(sampling.temperature))[0]
+        return scores
 
-    logprobs, entropy = torch.zeros(2, len(nodes), device=states.device).unbind()
-    chunks = states.index_select(0, needed).split(size)
-    for index, chunk in enumerate(chunks):
-        own = (rows // size == index).nonzero()[:, 0]
-        arguments = chunk, rows[own] - index * size, tokens[own]
-        # The backward pass starts with the last chunk; the others' logits are computed again.
-        last = index == len(chunks) - 1
-        scores = score(*arguments) if last else checkpoint(score, *arguments, use_reentrant=False)
-        logprobs, entropy = (
-            logprobs.index_put((own,), scores[0]),
-            entropy.index_put((own,), scores[1]),
-        )
-    return logprobs, entropy
+    *earlier, last = zip(
+        states.index_select(0, tensor(needed)).split(size),
+        tensor(rows % size).split(counts),
+        tokens[tensor(order)].split(counts),
+        strict=True,
+    )
+    # The backward pass starts with the last chunk; the others' logits are computed again.
+    scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier] + [score(*last)]
+    places = tensor(np.argsort(order))
+    return tuple(torch.cat(parts).index_select(0, places) for parts in zip(*scores, strict=True))
 
 
 class _Choose(torch.autograd.Function):

@@ -25,6 +25,10 @@ class Tree:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def is_one_sequence(self) -> bool:
+        return bool(self.positions[-1] == len(self) - 1)
+
 
 def pack(sequences: Sequence[list[int]]) -> Tree:
     most = sum(map(len, sequences))
@@ -45,7 +49,8 @@ def pack(sequences: Sequence[list[int]]) -> Tree:
 def split_by_budget(groups: Sequence[Sequence[list[int]]], budget: int) -> list[list[int]]:
     """Divide sequences, numbered through all groups, into packs of at most `budget` nodes.
 
-    A group is split only if it is over the budget by itself, and a sequence never.
+    A group is split only if it is over the budget by itself, and a sequence never. One that is
+    over the budget has a pack to itself and its prefixes, such as an episode's earlier turns.
     """
     packs: list[list[int]] = []
     room = first = 0
@@ -55,7 +60,8 @@ def split_by_budget(groups: Sequence[Sequence[list[int]]], budget: int) -> list[
             room = -1
         for index, shared in order:
             cost = len(group[index]) - shared
-            if cost > room:
+            extends = shared and shared == budget - room
+            if cost > room and not extends:
                 packs.append([])
                 room, cost = budget, len(group[index])
             packs[-1].append(first + index)
@@ -64,11 +70,20 @@ def split_by_budget(groups: Sequence[Sequence[list[int]]], budget: int) -> list[
     return packs
 
 
+def common_prefix(sequences: Sequence[list[int]]) -> int:
+    """The number of tokens that all of them begin with."""
+    return _shared(min(sequences), max(sequences))
+
+
 def _in_tree_order(sequences: Sequence[list[int]]) -> Iterator[tuple[int, int]]:
     """Each sequence's index, and the length of the prefix it shares with the one before."""
     previous: list[int] = []
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence = sequences[index]
-        differ = (at for at, (a, b) in enumerate(zip(previous, sequence, strict=False)) if a != b)
-        yield index, next(differ, min(len(previous), len(sequence)))
+        yield index, _shared(previous, sequence)
         previous = sequence
+
+
+def _shared(one: list[int], other: list[int]) -> int:
+    differ = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differ, min(len(one), len(other)))

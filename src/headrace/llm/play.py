@@ -134,7 +134,7 @@ class Player:
                 if isinstance(reply, Cause) or reply.done:
                     break
                 try:
-                    context = self._context(episode, problem.longest)
+                    context = self._context(episode, problem)
                 except ValueError as error:
                     reply = Cause("ValueError", str(error))
                     break
@@ -157,8 +157,9 @@ class Player:
         if self._rules.rewards.specs and not episode.has_failed:
             yield from self._score([episode], Scoring([episode.sample(problem)]), times)
 
-    def _context(self, episode: Episode, longest: int) -> list[int]:
-        context = self._chat.context(episode.messages, episode.turns[-1] if episode.turns else None)
+    def _context(self, episode: Episode, problem: Problem) -> list[int]:
+        last, longest = episode.turns[-1] if episode.turns else None, problem.longest
+        context = self._chat.for_row(problem.row).context(episode.messages, last, episode.opening)
         if not episode.turns and len(context) >= longest:
             raise ValueError(
                 f"the episode opens with {len(context)} tokens, which leaves no room in {longest}; "

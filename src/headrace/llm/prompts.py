@@ -1,12 +1,15 @@
 """Turning rows into token ids, with every prompt known to fit before any model loads."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.config.llm import LLMConfig
 from headrace.errors import InputError
 from headrace.llm.chat import Chat
 from headrace.llm.data.dataset import Dataset
-from headrace.llm.types import Message
 
 _ROWS_AT_ONCE = 256
 _ALWAYS_MEASURED = 2048
@@ -21,7 +24,9 @@ class Prompts:
         limit, why = _longest_prompt(context, llm)
         sizes = np.array(dataset.prompt_bytes, np.int64)
         measured = np.sort(np.argsort(-sizes, kind="stable")[:_ALWAYS_MEASURED])
-        lengths = sizes + len(chat.encode([self._text("x", int(measured[0]))])[0])
+        with self._naming(int(measured[0])):
+            lengths = sizes + len(chat.encode([chat.prompt_text("x")])[0])
+        measured = np.union1d(measured, self._check_conversations())
         if limit is not None:
             measured = np.union1d(measured, np.flatnonzero(lengths > limit))
         for start in range(0, len(measured), _ROWS_AT_ONCE):
@@ -46,11 +51,35 @@ class Prompts:
         self.notes.append(f"skipped {count} in {dataset.source}: over {limit} tokens ({why})")
 
     def tokens(self, rows: list[int]) -> list[list[int]]:
-        return self._chat.encode([self._text(self.dataset[row][self._key], row) for row in rows])
+        texts = []
+        for index in rows:
+            with self._naming(index):
+                row = self.dataset[index]
+                texts.append(self._chat.for_row(row).prompt_text(row[self._key]))
+        return self._chat.encode(texts)
 
-    def _text(self, prompt: str | list[Message], row: int) -> str:
+    def _check_conversations(self) -> NDArray[np.int64]:
+        """Returns the rows that bring tools or template arguments, which their size leaves out."""
+        unbounded, continued = [], []
+        for index in self.dataset.conversations:
+            with self._naming(index):
+                chat = self._chat.for_row(row := self.dataset[index])
+                chat.check(prompt := row[self._key])
+            if chat is not self._chat:
+                unbounded.append(index)
+            if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+                continued.append(index)
+        if continued:
+            self.notes.append(
+                f"{len(continued)} of {len(self.dataset)} prompts end with an assistant's message, "
+                f"which the model continues, as in {self.dataset.where(continued[0])}"
+            )
+        return np.array(unbounded, np.int64)
+
+    @contextmanager
+    def _naming(self, row: int) -> Iterator[None]:
         try:
-            return self._chat.prompt_text(prompt)
+            yield
         except ValueError as problem:
             raise InputError(f"{self.dataset.where(row)}: {problem}") from None
 

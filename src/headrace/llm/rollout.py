@@ -16,14 +16,16 @@ from headrace.cluster.weights import Weights
 from headrace.config.llm import LLMConfig
 from headrace.config.rollout import RolloutConfig
 from headrace.diagnose.failure import Cause, shorten
-from headrace.llm.advantages import group_advantages, load_advantage
+from headrace.llm.advantages import group_advantages, load_advantage, overlong
 from headrace.llm.chat import Chat
 from headrace.llm.engines.engine import Engine
 from headrace.llm.engines.native import NativeEngine
 from headrace.llm.engines.stopping import Stopping
 from headrace.llm.engines.vllm.engine import VllmEngine
-from headrace.llm.hub import Model, ModelSource, compute_dtype
+from headrace.llm.hub import ModelSource, compute_dtype
 from headrace.llm.lora import add_adapter
+from headrace.llm.messages import shown
+from headrace.llm.parts import Model
 from headrace.llm.play import Episode, Player, Steps, Times
 from headrace.llm.task import Rules
 from headrace.llm.types import Completion, Problem, Request, Scored
@@ -56,17 +58,21 @@ class _Job:
 
 
 def _make_engine(
-    llm: LLMConfig, gpus: float, stopping: Stopping, vllm_arguments: dict[str, Any]
+    llm: LLMConfig,
+    gpus: float,
+    stopping: Stopping,
+    vllm_arguments: dict[str, Any],
+    shares_device: bool,
 ) -> Engine:
     if llm.engine == "vllm":
-        return VllmEngine(vllm_arguments, gpus, stopping)
+        return VllmEngine(llm, vllm_arguments, gpus, stopping)
     device = pick_device(gpus, "rollout")
 
     def load() -> Model:
         model = ModelSource(llm.model, llm.revision).model(compute_dtype(llm.dtype, device), device)
         return add_adapter(model, llm) if llm.lora_rank else model
 
-    return NativeEngine(load, stopping, llm.engine_args)
+    return NativeEngine(load, stopping, llm.engine_args, shares_device=shares_device)
 
 
 class LLMRollout:
@@ -80,13 +86,16 @@ class LLMRollout:
         stop_tokens: frozenset[int],
         warn_s: float,
         vllm_arguments: dict[str, Any],
+        shares_device: bool,
     ) -> None:
         self._llm, self._rules = llm, rules
         self._advantage = load_advantage(llm.advantage)
         tokenizer = ModelSource(llm.model, llm.revision).tokenizer()
         stopping = Stopping(stop_tokens, llm.stop, tokenizer)
         chat = Chat(tokenizer, llm, rules.tools)
-        self.engine = _make_engine(llm, rollout.gpus_per_worker, stopping, vllm_arguments)
+        self.engine = _make_engine(
+            llm, rollout.gpus_per_worker, stopping, vllm_arguments, shares_device
+        )
         self.dtype, self.notes = self.engine.dtype, self.engine.notes
         self._player = Player(llm, rollout, rules, chat, stopping, warn_s)
         self._version = 0
@@ -177,7 +186,7 @@ class LLMRollout:
         """An episode's time runs once it is open, so not many more than the engine holds are."""
         if not self._unstarted:
             return
-        most = _OPEN_FOR_EACH_SEQUENCE * self._llm.engine_args.max_num_seqs
+        most = _OPEN_FOR_EACH_SEQUENCE * self.engine.max_sequences
         room = most - sum(len(job.episodes) for job in self._jobs.values())
         while self._unstarted and (room > 0 or not self._rules.episodes):
             group = next(iter(self._unstarted))
@@ -227,6 +236,7 @@ class LLMRollout:
                 mask=llm.mask_truncated,
                 penalty=llm.truncation_penalty,
                 advantage=self._advantage,
+                length_penalties=[self._length_penalty(episode) for episode in episodes],
             )
         outcome = Outcome.GRADIENT if any(advantages) else Outcome.ZERO_VARIANCE
         firsts = [each.turns[0].completion.versions[0] for each in episodes if each.turns]
@@ -252,10 +262,14 @@ class LLMRollout:
             ),
         )
 
+    def _length_penalty(self, episode: Episode) -> float:
+        llm, longest = self._llm, max((len(t.completion.tokens) for t in episode.turns), default=0)
+        return llm.overlong_penalty * overlong(longest, llm.max_new_tokens, llm.overlong_buffer)
+
     def _record(self, episodes: list[Episode], rewards: list[float | None]) -> dict[str, Any]:
         asked = episodes[0].messages[episodes[0].opening - 1]
         record: dict[str, Any] = {
-            "prompt": shorten(str(asked.get("content", "")), _PROMPT_SHOWN),
+            "prompt": shorten(shown(asked), _PROMPT_SHOWN),
             "completions": [episode.last_text for episode in episodes],
             "finish_reasons": [episode.finish_reason for episode in episodes],
         }

@@ -36,6 +36,8 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    entropy: float | None = None
+    """Summed over its tokens, from an engine that sees the whole distribution."""
 
 
 @dataclass(frozen=True)

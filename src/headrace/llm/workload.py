@@ -1,7 +1,7 @@
 """Language models, as the loop sees them."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,24 @@ from headrace.checks.check import Check, Checklist
 from headrace.config import Config
 from headrace.config.llm import LLMConfig
 from headrace.diagnose.failure import RunError
-from headrace.llm import summaries, verdicts
+from headrace.errors import InputError
+from headrace.llm import lora, summaries, verdicts
 from headrace.llm.chat import Chat
-from headrace.llm.engines.vllm.arguments import arguments, transfer_of
+from headrace.llm.engines.vllm.arguments import arguments, share_the_drivers_gpu, transfer_of
 from headrace.llm.guards import Guards
-from headrace.llm.hub import About, ModelSource, hub_credentials
+from headrace.llm.hub import About, ModelSource, hub_credentials, quantisation
 from headrace.llm.learning.learner import GRPOLearner
 from headrace.llm.learning.losses import load_loss
-from headrace.llm.lora import targets
+from headrace.llm.memory import Anatomy
+from headrace.llm.parts import experts, is_multimodal
 from headrace.llm.prompts import Prompts
+from headrace.llm.resuming import model_identity, old_logprobs, state_of, stored_commit
 from headrace.llm.rollout import LLMRollout
-from headrace.llm.sizes import cache_bytes, estimate
+from headrace.llm.sizes import Job, cache_bytes, estimate, fit, spelt
 from headrace.llm.task import CheckedTask
 from headrace.llm.types import Problem, Request
-from headrace.loop.protocol import Group, LearnerFactory, Metrics, Rollout, Sizes, Task
+from headrace.loop.protocol import Group, LearnerFactory, Metrics, Rollout, Shortfall, Sizes, Task
+from headrace.loop.saved import Checkpoint
 from headrace.schedule import Outcome
 
 # Separate random streams under the one seed.
@@ -32,34 +36,54 @@ _SHUFFLE, _TRAIN, _EVAL = range(3)
 
 
 def checked_workload(
-    config: Config, llm: LLMConfig, task: CheckedTask | None, checklist: Checklist
+    config: Config,
+    llm: LLMConfig,
+    task: CheckedTask | None,
+    checklist: Checklist,
+    start: Checkpoint | None = None,
 ) -> "LLMWorkload | None":
-    source, model = ModelSource(llm.model, llm.revision), None
+    model = None
     with checklist.attempt("model"):
-        about = source.about()
+        about = ModelSource(llm.model, stored_commit(start, llm) or llm.revision).pinned().about()
         load_loss(llm.loss)
+        if llm.engine == "vllm" and (method := quantisation(about.config)):
+            raise InputError(
+                f"llm.model: {llm.model} is a {about.config.model_type} quantised with {method}, "
+                "and vLLM would take its updates only in that form; name a bfloat16 checkpoint of "
+                "it, or set llm.engine=native, which dequantises it"
+            )
         if llm.lora_rank:
-            targets(about.shapes, llm)
+            lora.targets(about.shapes, llm)
         model = about
-        found = f"{llm.model}: {model.config.model_type}, {model.parameters / 1e6:,.1f}M parameters"
+        at = "" if model.source.is_folder else f" at {(model.source.revision or '')[:12]}"
+        found = f"{model.config.model_type}, {model.parameters / 1e6:,.1f}M parameters"
         token = "; your hub token goes to the workers" * bool(hub_credentials())
-        checklist.add([Check("model", "ok", found + token)])
+        checklist.add([Check("model", "ok", f"{llm.model}{at}: {found}{token}")])
     with checklist.attempt("data"):
-        return LLMWorkload(config, llm, task, model) if task and model else None
+        return LLMWorkload(config, llm, task, model, start) if task and model else None
     return None
 
 
 class LLMWorkload:
-    def __init__(self, config: Config, llm: LLMConfig, task: CheckedTask, model: About) -> None:
+    def __init__(
+        self,
+        config: Config,
+        llm: LLMConfig,
+        task: CheckedTask,
+        model: About,
+        start: Checkpoint | None = None,
+    ) -> None:
         self.groups_per_step = llm.groups_per_step
         self.replace_zero_variance = llm.sample_full_batch
         self.blank_record: dict[str, Any] = {"completions": [], "finish_reasons": []}
         self.environment = hub_credentials()
         self._config, self._model, self._rules = config, model, task.rules
-        # Workers get the user's code in its portable form only.
+        # Workers get the user's code in its portable form only, and what the driver has settled.
+        settled = {"revision": model.source.revision, "old_logprobs": old_logprobs(start, llm)}
         self._llm = llm.model_copy(
-            update={"reward": "", "env": None, "env_config": {}, "tools": []}
+            update={"reward": "", "env": None, "env_config": {}, "tools": []} | settled
         )
+        self._state = state_of(llm, self._llm)
         self._chat = chat = Chat(model.tokenizer, llm, task.rules.tools)
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         context = context if context and context > 0 else None
@@ -75,11 +99,16 @@ class LLMWorkload:
             self._longest = context
         self._transfer = transfer_of(config, llm)
         self.sends_directly = self._transfer != "portable"
-        self._vllm_arguments = {}
+        self._anatomy = Anatomy(model.shapes)
+        self.vllm_arguments = {}
         if llm.engine == "vllm":
-            cache = cache_bytes(config, llm, model, self._longest)
-            self._vllm_arguments = arguments(config, llm, self._longest, cache)
+            adapted = sorted({*map(lora.leaf, lora.targets(model.shapes, llm))})
+            cache = cache_bytes(self._job())
+            self.vllm_arguments = arguments(config, self._llm, self._longest, cache, adapted)
         self.notes = [note for prompts in every for note in prompts.notes]
+        self.notes += _model_notes(config, self._llm, model)
+        if self._llm.old_logprobs == "sampler" and not llm.old_logprobs:
+            self.notes.append("this run keeps the loss that it had: llm.old_logprobs=sampler")
         if self._held_out and not config.eval.every:
             self.notes.append("eval.data is set, but nothing is evaluated until eval.every is too")
         if chat.explains_tools:
@@ -87,27 +116,47 @@ class LLMWorkload:
                 "the chat template has no JSON tool calls; a system message adds them"
             )
         self._identity = {
-            "llm.model": ModelSource(llm.model, llm.revision).identity(model.config),
+            "llm.model": model_identity(start, llm, model),
             "llm.data": task.train.identity,
             "the number of rows that fit": str(len(self._train.rows)),
             "seed": str(config.seed),
             "llm.prompt_key": llm.prompt_key,
             "llm.lora_rank": str(llm.lora_rank),
-            "llm.lora_targets": str(targets(model.shapes, llm) if llm.lora_rank else []),
-            "llm.lora_alpha": f"{llm.lora_alpha or 2 * llm.lora_rank:g}",
+            "llm.lora_targets": str(lora.named_targets(model.shapes, llm) if llm.lora_rank else []),
+            "llm.lora_alpha": f"{lora.alpha(llm):g}",
         }
         self._epoch, self._order = -1, np.empty(0, np.int64)
         self.restore({})
 
     def sizes(self) -> Sizes:
-        prompt = self._longest - self._llm.max_new_tokens
-        return estimate(self._config, self._llm, self._model, prompt)
+        return estimate(self._job())
+
+    def fit_memory(self, shortfall: Shortfall) -> Sizes:
+        job, sizes = fit(self._job(), shortfall)
+        self._llm = job.llm
+        return sizes
+
+    def spare_memory(self) -> str | None:
+        if self._config.learner.workers < 2:  # a lone learner has tried all that it could
+            return None
+        llm = self._llm
+        changes: dict[str, Any] = {"micro_batch_tokens": max(llm.micro_batch_tokens // 2, 1)}
+        if llm.gradient_checkpointing is None:  # a restart is dear, so it does both at once
+            changes["gradient_checkpointing"] = True
+        self._llm = llm.model_copy(update=changes)
+        return spelt({f"llm.{name}": value for name, value in changes.items()})
 
     def rollout_factory(self) -> Callable[[], Rollout]:
         rollout, warn_s = self._config.rollout, self._config.deadlines.warn_s
-        stop_tokens = self._model.stop_tokens
         return functools.partial(
-            LLMRollout, self._llm, rollout, self._rules, stop_tokens, warn_s, self._vllm_arguments
+            LLMRollout,
+            self._llm,
+            rollout,
+            self._rules,
+            self._model.stop_tokens,
+            warn_s,
+            self.vllm_arguments,
+            share_the_drivers_gpu(self._config),
         )
 
     def learner_factory(self) -> LearnerFactory:
@@ -124,7 +173,7 @@ class LLMWorkload:
         return self._identity
 
     def state(self) -> dict[str, Any]:
-        return {}  # a task's row and random numbers follow from its index
+        return self._state  # a task's row and random numbers follow from its index
 
     def restore(self, state: dict[str, Any]) -> None:
         self._guards = Guards(self._llm)
@@ -176,6 +225,10 @@ class LLMWorkload:
             **summaries.lengths(groups, "eval/"),
         }
 
+    def _job(self) -> Job:
+        prompt = self._longest - self._llm.max_new_tokens
+        return Job(self._config, self._llm, self._anatomy, prompt)
+
     def _problem(
         self,
         prompts: Prompts,
@@ -190,3 +243,20 @@ class LLMWorkload:
             prompt, samples, llm.max_new_tokens, temperature, seed, llm.top_p, llm.top_k
         )
         return Problem(request, row, self._chat.opening(row[llm.prompt_key]), self._longest)
+
+
+def _model_notes(config: Config, llm: LLMConfig, model: About) -> Iterator[str]:
+    if is_multimodal(model.config):
+        yield f"{llm.model} is multimodal; its text model trains, and its export has the rest"
+    if method := quantisation(model.config):
+        yield f"{llm.model} is quantised with {method}; it is trained and exported dequantised"
+    has_experts = llm.lora_rank and experts(model.shapes)
+    if has_experts and (note := lora.frozen_experts(lora.adapted(model.shapes, llm))):
+        yield note
+    if llm.chat_template and not (model.source.is_folder or model.tokenizer.chat_template):
+        yield f"{llm.model} has no chat template, so prompts reach it as raw text"
+    if llm.engine == "native" and config.rollout.gpus_per_worker:
+        yield (
+            "on a GPU, expect the built-in engine to be several times slower than "
+            "llm.engine=vllm, and more so for long completions"
+        )

@@ -73,7 +73,11 @@ class Lives:
         try:
             if not (isinstance(error, RunError) and crew.must_all_restart(error)):
                 raise error
-            context.restarts.allow(error, "starting every worker again, from the last checkpoint")
+            remedy = "starting every worker again, from the last checkpoint"
+            if _ran_out_of_memory(error) and (change := context.workload.spare_memory()):
+                context.restarts.allow(error, f"{remedy}, with {change}", is_changed=True)
+            else:
+                context.restarts.allow(error, remedy)
         except (InputError, RunError) as final:
             monitor.first_error = final
             raise
@@ -82,3 +86,8 @@ class Lives:
         context.events.phase = None
         with pulse.doing(context.supervision.activities.waits[None]):
             self._start(context.checkpoints.newest(context.progress.warn))
+
+
+def _ran_out_of_memory(error: RunError) -> bool:
+    is_learners = (error.failure.role or "").startswith("learner")
+    return is_learners and error.failure.kind in ("gpu_memory", "host_memory")

@@ -29,6 +29,12 @@ class Sizes:
     weights: int
     """Bytes that a checkpoint is certain to need."""
     checkpoint: int
+    note: str | None = None
+    """What the workload has turned on, in order to fit."""
+
+
+Shortfall = Callable[[Sizes], int]
+"""The bytes of memory that the nodes lack for a job of these sizes."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +149,12 @@ class Workload(Protocol):
     """Variables that its workers need from the driver, such as tokens."""
 
     def sizes(self) -> Sizes: ...
+
+    def fit_memory(self, shortfall: Shortfall) -> Sizes:
+        """Choose the settings that are left to it, before any worker is made."""
+
+    def spare_memory(self) -> str | None:
+        """After learners have run out of memory: make the next ones use less, and say how."""
 
     def rollout_factory(self) -> Callable[[], Rollout]:
         """Picklable, and called where the role runs."""

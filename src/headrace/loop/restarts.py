@@ -26,8 +26,11 @@ class Restarts:
         self._lost_at: dict[str | None, float] = {}
         self._lock = threading.Lock()
 
-    def allow(self, error: InputError | RunError, remedy: str) -> None:
-        """Count a restart and tell the user, or raise the error that ends the run."""
+    def allow(self, error: InputError | RunError, remedy: str, *, is_changed: bool = False) -> None:
+        """Count a restart and tell the user, or raise the error that ends the run.
+
+        `is_changed` says that the remedy does more than try the same again.
+        """
         if not (self._most and isinstance(error, RunError)):
             raise error
         failure = error.failure
@@ -35,7 +38,7 @@ class Restarts:
             raise error
         with self._lock:
             if not self._is_part_of_a_loss(failure):
-                if refusal := self._refusal(failure):
+                if refusal := self._refusal(failure, is_changed):
                     final = replace(failure, evidence=join(failure.evidence, refusal))
                     raise RunError(final) from error.__cause__
                 self.count += 1
@@ -50,12 +53,12 @@ class Restarts:
         self._lost_at = {node: at for node, at in self._lost_at.items() if now - at < _ONE_LOSS_S}
         return failure.kind == "node_lost" and failure.node in self._lost_at
 
-    def _refusal(self, failure: Failure) -> str | None:
+    def _refusal(self, failure: Failure, is_changed: bool) -> str | None:
         if self.count >= self._most:
             return f"the run has used all of its {self._most} restarts (max_restarts)"
         cause = failure.cause
         from_outside = failure.kind == "signal" and cause and cause.type in _FROM_OUTSIDE
-        if from_outside or failure.kind == "node_lost":
+        if is_changed or from_outside or failure.kind == "node_lost":
             return None
         key = failure.kind, cause and cause.type, cause and cause.place
         before, self._seen_at[key] = self._seen_at.get(key), self.version()

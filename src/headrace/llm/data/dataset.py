@@ -19,6 +19,7 @@ from headrace.llm.data.generated import GENERATED
 from headrace.llm.data.jsons import read_json
 from headrace.llm.data.rows import LARGEST_ROW, Keys, Numbered, tidy_names, too_large
 from headrace.llm.data.tables import read_table
+from headrace.llm.messages import EXTRA_FIELDS
 from headrace.llm.types import Row
 from headrace.text import read_text
 
@@ -40,6 +41,8 @@ class Dataset:
         self.source, self._unit = source, unit
         self.notes: list[str] = []
         self.prompt_bytes = array("I")
+        self.conversations = array("Q")
+        """The rows whose prompt is more than a string."""
         self._numbers, self._ends = array("Q"), array("Q", [0])
         self._file = tempfile.TemporaryFile(prefix="headrace-rows-")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -63,6 +66,8 @@ class Dataset:
                 self.prompt_bytes.append(_check(row, keys, judge))
             except ValueError as problem:
                 raise InputError(f"{self.where(-1)}: {problem}") from None
+            if isinstance(row[keys.prompt], list) or not EXTRA_FIELDS.isdisjoint(row):
+                self.conversations.append(len(self._numbers) - 1)
             if len(packed := pickle.dumps(row)) > LARGEST_ROW:
                 raise too_large(self.where(-1))
             self._ends.append(self._ends[-1] + self._file.write(packed))
@@ -141,7 +146,9 @@ def _check(row: Row, keys: Keys, judge: Judge | None) -> int:
 def _message(message: Any, number: int, key: str) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError(f'{key!r} has no "role" in message {number}')
-    if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
+    is_result = message["role"] in ("tool", "function") and message.get("content") is not None
+    has_more = is_result or any(map(message.get, ("tool_calls", "function_call", "refusal")))
+    if not isinstance(message.get("content"), str | list) and not has_more:
         raise ValueError(f'{key!r} has no text under "content" in message {number}')
     # Arrow gives every message the fields that any has, and templates ask which are there.
     return {

@@ -6,13 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.llm.architecture import agrees, head
-from headrace.llm.attention import Attention, TreeAttention, additive, run_body
+from headrace.llm.attention import Attention, Layer, TreeAttention, additive, run_body
 from headrace.llm.engines.lean import FAMILY, LeanBody
-from headrace.llm.hub import Model
 from headrace.llm.packing import Tree, pack
-
-Layer = tuple[Tensor, Tensor]
-"""Keys and values, each as (rows, heads, length, width)."""
+from headrace.llm.parts import Model
 
 
 class BatchedDecoder:

@@ -14,6 +14,8 @@ Ended = tuple[int, int, Completion]
 class Engine(Protocol):
     notes: list[str]
     dtype: torch.dtype
+    max_sequences: int
+    """The most completions that it decodes at once."""
 
     @property
     def busy(self) -> bool: ...

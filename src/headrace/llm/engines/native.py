@@ -13,7 +13,7 @@ import torch
 
 from headrace.cluster.devices import free_memory
 from headrace.cluster.weights import Weights
-from headrace.config.llm import EngineArgs
+from headrace.config.llm import NATIVE_MAX_NUM_SEQS, EngineArgs
 from headrace.errors import InputError
 from headrace.llm.architecture import enable_shortcuts
 from headrace.llm.engines.batched import BatchedDecoder
@@ -23,11 +23,11 @@ from headrace.llm.engines.plain import PlainDecoder
 from headrace.llm.engines.sampling import sample
 from headrace.llm.engines.stopping import Stopping
 from headrace.llm.engines.weights import EngineWeights, can_pack
-from headrace.llm.hub import Model
+from headrace.llm.parts import Model
 from headrace.llm.types import Completion, Request, Sampling
 from headrace.supervise import pulse
 
-_SHARE_OF_FREE_MEMORY = 0.25
+SHARE_OF_FREE_MEMORY = 0.25
 _PREFILL_TOKENS = 4096  # in one step, so that running requests are not held up for long
 
 
@@ -50,12 +50,21 @@ class _Row:
 
 
 class NativeEngine:
-    def __init__(self, load_model: Callable[[], Model], stopping: Stopping, args: EngineArgs):
+    def __init__(
+        self,
+        load_model: Callable[[], Model],
+        stopping: Stopping,
+        args: EngineArgs,
+        *,
+        shares_device: bool = False,
+    ) -> None:
+        """With `shares_device`, it leaves its cache's memory to the learner whenever it idles."""
         self.decoder, self._weights, self.notes, device = _prepare(load_model)
         self.dtype = self._weights.dtype
         self._stopping = stopping
-        self._most_rows = args.max_num_seqs
-        budget = args.kv_cache_memory_bytes or int(free_memory(device) * _SHARE_OF_FREE_MEMORY)
+        self._shares_device = shares_device
+        self.max_sequences = args.max_num_seqs or NATIVE_MAX_NUM_SEQS
+        budget = args.kv_cache_memory_bytes or int(free_memory(device) * SHARE_OF_FREE_MEMORY)
         self._most_tokens = budget // self.decoder.bytes_per_token
         self._reserved = (0, 0)
         self._version = 0
@@ -68,7 +77,7 @@ class NativeEngine:
 
     def submit(self, request_id: int, request: Request) -> None:
         length = len(request.prompt) + request.max_new_tokens
-        at_once = min(self._most_tokens // length, self._most_rows)
+        at_once = min(self._most_tokens // length, self.max_sequences)
         if not at_once:
             raise InputError(
                 f"the engine's cache holds {self._most_tokens} tokens, and one prompt with its "
@@ -97,8 +106,7 @@ class NativeEngine:
     @torch.inference_mode()
     def sleep(self) -> None:
         """The weights stay: they are the small part."""
-        self._reserved = (0, 0)
-        self.decoder.reserve(0, 0)
+        self._release_cache()
         torch.cuda.empty_cache()
 
     def set_threads(self, count: int) -> None:
@@ -118,7 +126,7 @@ class NativeEngine:
         if joining:
             logits.append(self.decoder.add([row.request.prompt for row in joining]))
         rows = self._rows + joining
-        choices = sample(
+        choices, entropies = sample(
             torch.cat(logits) if len(logits) > 1 else logits[0],
             [Sampling(r.temperature, r.top_p, r.top_k) for r in (row.request for row in rows)],
             [[each.random.random() for each in row.samples] for row in rows],
@@ -127,14 +135,21 @@ class NativeEngine:
         for at, (row, chosen) in enumerate(zip(rows, choices, strict=True)):
             forks = defaultdict(list)
             for each, (token, logprob) in zip(row.samples, chosen, strict=True):
+                each.completion.entropy = (each.completion.entropy or 0.0) + entropies[at]
                 if self._append(each.completion, token, logprob, row.request):
                     ended.append((row.id, each.index, each.completion))
                 else:
                     forks[token].append(each)
             heirs += [(at, _Row(row.id, row.request, fork)) for fork in forks.values()]
         self._keep(heirs)
+        if self._shares_device and not self.busy:
+            self._release_cache()
         pulse.beat()
         return ended
+
+    def _release_cache(self) -> None:
+        self._reserved = (0, 0)
+        self.decoder.reserve(0, 0)
 
     def _append(self, completion: Completion, token: int, logprob: float, request: Request) -> bool:
         completion.tokens.append(token)
@@ -155,7 +170,7 @@ class NativeEngine:
         while self._waiting and prefill < _PREFILL_TOKENS:
             row = self._waiting[0]
             more, longer = rows + len(row.samples), max(length, row.longest)
-            if more > self._most_rows or more * longer > self._most_tokens:
+            if more > self.max_sequences or more * longer > self._most_tokens:
                 break
             rows, length = more, longer
             prefill += len(row.request.prompt)

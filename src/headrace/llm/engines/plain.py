@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace.llm.architecture import agrees
-from headrace.llm.hub import Model
+from headrace.llm.parts import Model
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _PROBE = [3, 4, 5, 6, 7]

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from headrace.cluster.weights import Weights, fingerprint, not_taken
-from headrace.llm.hub import Model
+from headrace.cluster.weights import Weights, fingerprints, not_taken
 from headrace.llm.lora import is_adapter
+from headrace.llm.parts import Model, text_parameters, towers
 from headrace.posix import return_free_memory
 
 _TYPICAL_ROWS = 32
@@ -56,14 +56,16 @@ class EngineWeights:
         self._aliases: dict[str, list[str]] = {}
         first_names: dict[int, str] = {}
         has_adapter = any(is_adapter(name) for name, _ in model.named_parameters())
-        for name, parameter in model.named_parameters(remove_duplicate=False):
+        for name, parameter in text_parameters(model, tied_twice=True):
             if has_adapter and not is_adapter(name):
                 continue  # frozen, and never sent
             self._holders[name] = parameter
             self._aliases.setdefault(first_names.setdefault(id(parameter), name), []).append(name)
         if packed:
+            unused = towers(model)
             for name in [name for name, part in model.named_modules() if type(part) is nn.Linear]:
-                if not is_adapter(name):  # PEFT reads those layers' weights itself
+                # PEFT reads its layers' weights itself.
+                if not (is_adapter(name) or f"{name}.".startswith(unused)):
                     model.set_submodule(name, layer := PackedLinear(model.get_submodule(name)))
                     if not has_adapter:
                         self._holders[f"{name}.weight"] = layer
@@ -84,7 +86,10 @@ class EngineWeights:
                         holder.copy_(tensor)
             if missing:
                 raise not_taken(weights, f"{min(missing)} was not sent")
-        for name, holder in self._holders.items():
-            held = holder.first_column() if isinstance(holder, PackedLinear) else holder
-            if fingerprint(held, weights.dtype) != weights.fingerprint.get(name):
+        held = (
+            (name, holder.first_column() if isinstance(holder, PackedLinear) else holder)
+            for name, holder in self._holders.items()
+        )
+        for name, value in fingerprints(held, weights.dtype).items():
+            if value != weights.fingerprint.get(name):
                 raise not_taken(weights, f"the engine's {name} differs from the learner's")

@@ -1,16 +1,18 @@
 """GRPO's update."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import AdamW
 
 from headrace.cluster.devices import pick_device
 from headrace.cluster.hooks import ThreadDial
@@ -25,15 +27,18 @@ from headrace.llm.learning import saving
 from headrace.llm.learning.batches import (
     Lesson,
     MicroBatch,
-    filler,
-    lessons,
+    Run,
+    in_step,
     micro_batches,
+    minibatches,
     own_share,
+    untrained,
 )
-from headrace.llm.learning.losses import Tokens, kl_penalty, load_loss
-from headrace.llm.learning.policy import Policy
+from headrace.llm.learning.budget import TokenBudget
+from headrace.llm.learning.losses import Tokens, corrected_kl_penalty, kl_penalty, load_loss
+from headrace.llm.learning.optimizer import Optimizer
+from headrace.llm.learning.policy import Policy, Scores
 from headrace.llm.learning.sending import Outbox
-from headrace.llm.learning.sharding import local
 from headrace.llm.lora import without_adapter
 from headrace.llm.types import Scored
 from headrace.loop.protocol import Group, Update
@@ -42,6 +47,25 @@ from headrace.loop.skips import Skips
 
 # On tokens of the current version, rounding alone stays well under these.
 _GAP_ALARM = {torch.float32: 0.01, torch.bfloat16: 0.2, torch.float16: 0.2}
+
+Sums = dict[str, float]
+"""Over the tokens of a pass, on all ranks."""
+
+
+@dataclass
+class _Batch:
+    """This rank's share of a step's groups, and what has been computed for them."""
+
+    minibatches: list[list[list[Lesson]]] = field(default_factory=list)
+    only_read: list[list[list[Lesson]]] = field(default_factory=list)
+    """At most one more, which is measured and not trained on."""
+    engines_entropy: float = 0
+    """Summed over the `engines_tokens` that the learner does not compute at all."""
+    engines_tokens: int = 0
+    old: dict[Lesson, Tensor] = field(default_factory=dict)
+    """Each lesson's logprobs at the start of the step."""
+    references: dict[int, dict[Lesson, Tensor]] = field(default_factory=dict)
+    """By minibatch, each lesson's logprobs under `llm.model`."""
 
 
 class GRPOLearner:
@@ -68,115 +92,101 @@ class GRPOLearner:
         with start.opened() if start else nullcontext() as saved:
             self._policy = Policy(llm, device, ranks, saved, seed=seed)
             self.model = self._policy.model
-            self._trained = [p for p in self.model.parameters() if p.requires_grad]
-            groups: list[dict[str, Any]] = [
-                {"params": [p for p in self._trained if p.dim() > 1]},
-                {"params": [p for p in self._trained if p.dim() <= 1], "weight_decay": 0.0},
-            ]
-            self._optimizer = AdamW(groups, weight_decay=learner.weight_decay, fused=True)
+            offload = bool(llm.offload_optimizer)
+            self._optimizer = Optimizer(self.model, learner.weight_decay, offload=offload)
             if start and saved and start.resumes:
-                self._skips.count = saving.load_optimizer(self.model, self._optimizer, saved, ranks)
+                self._skips.count = saving.load_optimizer(self._optimizer, saved, ranks)
                 self._version = start.step
         self._reference = self._policy  # under LoRA, with its adapter switched off
         if llm.kl_coef and not llm.lora_rank:
             self._reference = Policy(llm, device, ranks, frozen=True)
         reason = self._policy.shortcuts.no_packing
         self.notes = [f"this model trains a sequence at a time, as {reason}"] if reason else []
+        self._budget = TokenBudget(llm, self._policy, ranks)
         self._dial = ThreadDial(self.model)
         self._outbox = Outbox(self.model, llm, ranks, transfer)
         self._gap_alarm = _GAP_ALARM[self._policy.dtype]
         self._changed = True
-        self._batches: list[MicroBatch] = []
-        self._reference_logprobs: list[Tensor] = []
-        self._has_gradient = False
+        self._batch = _Batch()
 
     def prepare(self, groups: Sequence[Group]) -> None:
         scored: list[Scored] = [group.payload for group in groups]
-        every = lessons(scored, self._llm)
-        self._has_gradient = any(every)
-        if not self._has_gradient:  # one completion is still read, to measure the logprob gap
-            every = [[Lesson(next(filter(None, scored[0].episodes))[0], 0, 1)]]
-        budget = None if self._policy.shortcuts.no_packing else self._llm.micro_batch_tokens
-        own = micro_batches(own_share(every, self._ranks), budget, self._version, self._device)
-        missing = max(self._ranks.gather(len(own))) - len(own)
-        self._batches = own + [filler(self._device) for _ in range(missing)]
-        if self._llm.kl_coef:
-            with torch.no_grad(), without_adapter(self.model):
-                self._reference_logprobs = [self._reference.logprobs(b)[0] for b in self._batches]
+        trained = minibatches(scored, self._llm)
+        # The entropy must cover groups that have collapsed, and so are not trained on. The learner
+        # reads those that the engine gave none for, or else one, to measure the logprob gap.
+        others = untrained(scored, self._llm)
+        read = [[Lesson(t, 0, 1) for t in own if t.completion.entropy is None] for own in others]
+        known = [turn for turn in chain(*others) if turn.completion.entropy is not None]
+        if not (trained or any(read)):
+            read = [[Lesson(known.pop(0), 0, 1)]]
+        self._batch = _Batch(
+            [own_share(each, self._ranks) for each in trained],
+            [own_share(read, self._ranks)] if any(read) else [],
+            sum(turn.completion.entropy or 0 for turn in known),
+            sum(len(turn.completion.tokens) for turn in known),
+        )
 
     def train(self, lr: float) -> Update:
-        incidents = {}
+        retrying, count = self._budget.retrying, len(self._batch.minibatches)
+        # The first minibatch is read in its own training pass, before any weight has changed.
+        unread = [*self._batch.minibatches[1:], *self._batch.only_read]
+        readings = [retrying(functools.partial(self._read, each)) for each in unread]
         passes, norms = [], []
-        if self._has_gradient:
-            for _ in range(self._llm.updates_per_batch):
-                passes.append(self.accumulate_gradient())
-                norms.append(self._apply_gradient(lr))
-        else:
-            with torch.no_grad():
-                passes.append(self.accumulate_gradient())
-            incidents["no_gradient"] = (
-                "the gradient is 0 and the weights stay as they are: no group had a completion to "
-                "prefer. llm.sample_full_batch=true replaces such groups"
-            )
-        incidents |= Skips.incidents(norms)
-        first = passes[0]
-        if first["fresh_gap"] > self._gap_alarm * first["fresh_tokens"]:
-            incidents["logprob_gap"] = (
-                f"sampler and learner differ by {first['fresh_gap'] / first['fresh_tokens']:.3g} a "
-                "token on the same weights, which biases training; try llm.dtype=float32"
-            )
+        for number in [*range(count)] * self._llm.updates_per_batch:
+            passes.append(retrying(functools.partial(self.accumulate_gradient, number)))
+            norms.append(self._apply_gradient(lr))
         self._version += 1
+        before, first_epoch = _total([*passes[:1], *readings]), _total(passes[:count])
+        entropy = before["entropy"] + self._batch.engines_entropy
         metrics = {
-            "policy/loss": fmean(each["loss"] for each in passes),
-            "policy/grad_norm": sum(norms) / max(len(norms), 1),
-            "policy/entropy": first["entropy"] / first["tokens"],
-            "policy/logprob_gap": first["gap"] / first["tokens"],
-            "policy/clipfrac": fmean(each["clipped"] / each["tokens"] for each in passes),
+            "policy/loss": fmean([each["loss"] for each in passes] or [0]),
+            "policy/grad_norm": fmean(norms or [0]),
+            "policy/entropy": entropy / (before["tokens"] + self._batch.engines_tokens),
+            "policy/logprob_gap": before["gap"] / before["tokens"],
+            "policy/clipfrac": fmean([each["clipped"] / each["tokens"] for each in passes] or [0]),
             "policy/skipped_updates": self._skips.count,
-            "policy/computed_tokens": first["computed"] * len(norms),
+            "policy/computed_tokens": _total(passes)["computed"],
         }
         if self._llm.kl_coef:
-            metrics["policy/kl"] = first["kl"] / first["tokens"]
-        return Update(metrics, incidents)
+            metrics["policy/kl"] = first_epoch["kl"] / (first_epoch["tokens"] or 1)
+        return Update(metrics, self._incidents(before, norms))
 
-    def accumulate_gradient(self) -> dict[str, float]:
-        """One pass over the prepared batch. Returns sums over its tokens, on all ranks."""
-        llm, sums = self._llm, defaultdict[str, float](float)
-        clips = llm.clip, llm.clip_high or llm.clip
-        for number, batch in enumerate(self._batches):
-            logprobs, entropy = self._policy.logprobs(batch)
-            losses, clipped = self._loss(
-                Tokens(logprobs, batch.sampler_logprobs, batch.advantages, batch.sequences, *clips)
+    def accumulate_gradient(self, minibatch: int = 0) -> Sums:
+        """One pass over that minibatch of the prepared batch."""
+        llm, runs = self._llm, self._runs(self._batch.minibatches[minibatch])
+        references = self._reference_logprobs(minibatch, runs) if llm.kl_coef else {}
+        sums: defaultdict[str, Any] = defaultdict(float)
+        recomputed: dict[Lesson, Tensor] = {}
+        for batch, scores in self._policy.scores(runs, self._budget.tokens):
+            own = batch.by_lesson(scores.logprobs)
+            recomputed |= own
+            old = torch.cat([self._batch.old.get(lesson, now) for lesson, now in own.items()])
+            tokens = Tokens(
+                scores.logprobs,
+                batch.sampler_logprobs,
+                batch.advantages,
+                batch.sequences,
+                llm.clip,
+                llm.clip_high or llm.clip,
+                None if llm.old_logprobs == "sampler" else old,
+                llm.max_importance_weight,
             )
-            gap, fresh = (logprobs.detach() - batch.sampler_logprobs).abs(), batch.ages == 0
-            seen = {"entropy": entropy, "clipped": clipped, "gap": gap}
-            seen |= {"fresh_gap": gap * fresh, "fresh_tokens": fresh}
+            losses, clipped = self._loss(tokens)
+            seen = {"clipped": clipped}
             if llm.kl_coef:
-                seen["kl"] = kl_penalty(logprobs, self._reference_logprobs[number])
+                reference = torch.cat([references.get(lesson, now) for lesson, now in own.items()])
+                if llm.old_logprobs == "sampler":
+                    seen["kl"] = kl_penalty(scores.logprobs, reference)
+                else:
+                    seen["kl"] = corrected_kl_penalty(tokens, scores.uncut_logprobs, reference)
                 losses = losses + llm.kl_coef * seen["kl"]
             seen["loss"] = loss = (losses * batch.weights).sum()
             if loss.requires_grad:
                 (loss * self._ranks.count).backward()  # FSDP averages over the ranks
-            if batch.weights.any():
-                for name, values in seen.items():
-                    sums[name] += values.detach().sum().item()
-                sums["tokens"] += len(gap)
-                sums["computed"] += len(batch.tree)
-        every = self._ranks.gather(dict(sums))
-        return {name: sum(own.get(name, 0) for own in every) for name in set().union(*every)}
-
-    def _apply_gradient(self, lr: float) -> float:
-        gradients = [local(p.grad) for p in self._trained if p.grad is not None]
-        norm = math.sqrt(self._ranks.sum(torch.nn.utils.get_total_norm(gradients).double() ** 2))
-        if self._skips.allows(norm):
-            if 0 < self._max_grad_norm < norm:
-                torch._foreach_mul_(gradients, self._max_grad_norm / norm)
-            for group in self._optimizer.param_groups:
-                group["lr"] = lr
-            self._optimizer.step()
-            self._changed = True
-        self._optimizer.zero_grad()
-        return norm
+            _add(sums, batch, scores, seen)
+        self._batch.old = recomputed | self._batch.old
+        sums["computed"] += sum(len(run.prefix) for run in runs if run.is_followed)
+        return self._gathered(sums)
 
     def weights(
         self, dtype: torch.dtype, lines: Sequence[Line] = (), *, whole: bool = False
@@ -192,10 +202,80 @@ class GRPOLearner:
         saving.save_model(self.model, source, folder, self._ranks)
 
     def save_optimizer(self, folder: Path) -> None:
-        saving.save_optimizer(self.model, self._optimizer, self._skips.count, folder, self._ranks)
+        saving.save_optimizer(self._optimizer, self._skips.count, folder, self._ranks)
 
     def set_threads(self, count: int) -> None:
         self._dial.count = count
 
     def close(self) -> None:
-        self._batches = []
+        self._batch = _Batch()
+
+    def _runs(self, groups: list[list[Lesson]]) -> list[Run]:
+        """The same for each pass, so that in bfloat16 they all round alike."""
+        budget = None if self._policy.shortcuts.no_packing else self._budget.tokens
+        runs = micro_batches(groups, budget, self._version, self._device)
+        return in_step(runs, self._ranks, self._device)
+
+    @torch.no_grad()
+    def _read(self, groups: list[list[Lesson]]) -> Sums:
+        sums: defaultdict[str, Any] = defaultdict(float)
+        for batch, scores in self._policy.scores(self._runs(groups), self._budget.tokens):
+            self._batch.old |= batch.by_lesson(scores.logprobs)
+            _add(sums, batch, scores, {})
+        return self._gathered(sums)
+
+    def _reference_logprobs(self, minibatch: int, runs: list[Run]) -> dict[Lesson, Tensor]:
+        if minibatch not in self._batch.references:
+            found: dict[Lesson, Tensor] = {}
+            with torch.no_grad(), without_adapter(self.model):
+                for batch, scores in self._reference.scores(runs, self._budget.tokens):
+                    found |= batch.by_lesson(scores.uncut_logprobs)
+            self._batch.references[minibatch] = found
+        return self._batch.references[minibatch]
+
+    def _gathered(self, sums: dict[str, Any]) -> Sums:
+        return _total(self._ranks.gather({name: float(value) for name, value in sums.items()}))
+
+    def _apply_gradient(self, lr: float) -> float:
+        gradients = self._optimizer.gradients()
+        norm = math.sqrt(self._ranks.sum(torch.nn.utils.get_total_norm(gradients).double() ** 2))
+        if self._skips.allows(norm):
+            if 0 < self._max_grad_norm < norm:
+                torch._foreach_mul_(gradients, self._max_grad_norm / norm)
+            self._optimizer.step(lr)
+            self._changed = True
+        self._optimizer.zero_grad()
+        return norm
+
+    def _incidents(self, before: Sums, norms: list[float]) -> dict[str, str]:
+        incidents = self._budget.incidents() | Skips.incidents(norms)
+        if not norms:
+            incidents["no_gradient"] = (
+                "the gradient is 0 and the weights stay as they are: no group had a completion to "
+                "prefer. llm.sample_full_batch=true replaces such groups"
+            )
+        if before["fresh_gap"] > self._gap_alarm * before["fresh_tokens"]:
+            incidents["logprob_gap"] = (
+                f"sampler and learner differ by {before['fresh_gap'] / before['fresh_tokens']:.3g} "
+                "a token on the same weights, which biases training; try llm.dtype=float32"
+            )
+        return incidents
+
+
+def _add(sums: dict[str, Any], batch: MicroBatch, scores: Scores, seen: dict[str, Tensor]) -> None:
+    """The sums stay on the device, so that the host never waits for it between micro-batches."""
+    if batch.is_filler:
+        return
+    gap, fresh = (scores.logprobs.detach() - batch.sampler_logprobs).abs(), batch.ages == 0
+    seen |= {"entropy": scores.entropy, "gap": gap, "fresh_gap": gap * fresh, "fresh_tokens": fresh}
+    for name, values in seen.items():
+        sums[name] += values.detach().sum()
+    sums["tokens"] += len(gap)
+    sums["computed"] += len(batch.tree)
+
+
+def _total(every: Sequence[Sums]) -> Sums:
+    total: defaultdict[str, float] = defaultdict(float)
+    for name, value in chain.from_iterable(each.items() for each in every):
+        total[name] += value
+    return total

@@ -1,9 +1,11 @@
 """Policy losses. Each gives a loss for every token, and may add which of them it clipped.
 
-The ratio is to the weights that sampled a token, whichever version they were, so it corrects for
-staleness and for repeated updates alike.
+The ratio is to the old policy, which is the learner's own at the start of the step, so the clip
+bounds only what this step changes. An importance weight corrects for the rest: stale tokens, and
+an engine that rounds otherwise than the learner.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +19,8 @@ from headrace.user_code import as_input_error, built_in_or_own
 # PPO's clip leaves the ratio unbounded where the advantage is negative, and one stale token could
 # then outweigh a batch. The second bound is that of dual-clip PPO (Ye et al., 2020).
 _LARGEST_RATIO = 3.0
+# Past a tenfold ratio, the KL estimate of one token would outweigh a batch too.
+_STEEPEST_LOG_RATIO = math.log(10)
 _LARGEST_LOG_RATIO = 20.0
 
 
@@ -31,6 +35,21 @@ class Tokens:
     """Which completion it belongs to, from 0. A completion is never split."""
     clip_low: float
     clip_high: float
+    recomputed_logprobs: Tensor | None = None
+    """The learner's, at the start of the step. None if the sampler's stand in for them."""
+    max_importance_weight: float = math.inf
+
+    @property
+    def old_logprobs(self) -> Tensor:
+        """What the clip is centred on."""
+        recomputed = self.recomputed_logprobs
+        return self.sampler_logprobs if recomputed is None else recomputed
+
+    @property
+    def importance_weights(self) -> Tensor:
+        """The old probability over the sampler's, truncated from above."""
+        ratio = (self.old_logprobs - self.sampler_logprobs).exp()
+        return ratio.clamp(max=self.max_importance_weight)
 
 
 Loss = Callable[[Tokens], tuple[Tensor, Tensor]]
@@ -38,28 +57,38 @@ Loss = Callable[[Tokens], tuple[Tensor, Tensor]]
 
 def ppo(tokens: Tokens) -> tuple[Tensor, Tensor]:
     """GRPO's, and with a wider `clip_high` DAPO's (Yu et al., 2025)."""
-    return _clipped(tokens.logprobs - tokens.sampler_logprobs, tokens)
+    return _clipped(tokens.logprobs - tokens.old_logprobs, tokens)
 
 
 def gspo(tokens: Tokens) -> tuple[Tensor, Tensor]:
     """One ratio for a completion: the geometric mean of its tokens' (Zheng et al., 2025)."""
     lengths = tokens.sequences.bincount()
-    log_ratio = tokens.logprobs - tokens.sampler_logprobs
+    log_ratio = tokens.logprobs - tokens.old_logprobs
     sums = log_ratio.new_zeros(len(lengths)).index_add(0, tokens.sequences, log_ratio)
     return _clipped((sums / lengths)[tokens.sequences], tokens)
 
 
 def cispo(tokens: Tokens) -> tuple[Tensor, Tensor]:
     """Clips the weight, from above, so that every token keeps a gradient (MiniMax, 2025)."""
-    ratio = (tokens.logprobs.detach() - tokens.sampler_logprobs).exp()
+    ratio = (tokens.logprobs.detach() - tokens.old_logprobs).exp()
     weight = ratio.clamp(max=1 + tokens.clip_high)
-    return -weight * tokens.advantages * tokens.logprobs, weight != ratio
+    losses = -tokens.importance_weights * weight * tokens.advantages * tokens.logprobs
+    return losses, weight != ratio
 
 
 def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     """The estimate in GRPO's paper, which is never negative."""
     log_ratio = (reference_logprobs - logprobs).clamp(max=_LARGEST_LOG_RATIO)
     return log_ratio.expm1() - log_ratio
+
+
+def corrected_kl_penalty(tokens: Tokens, logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """The same, weighted for the sampler's mismatch, and linear where it would be too steep."""
+    log_ratio = reference_logprobs - logprobs
+    bounded = log_ratio.clamp(max=_STEEPEST_LOG_RATIO)
+    estimate = bounded.expm1() - bounded + math.expm1(_STEEPEST_LOG_RATIO) * (log_ratio - bounded)
+    weight = (tokens.logprobs.detach() - tokens.sampler_logprobs).exp()
+    return weight.clamp(max=tokens.max_importance_weight) * estimate
 
 
 def load_loss(source: str | Callable[..., Any]) -> Loss:
@@ -82,9 +111,9 @@ def load_loss(source: str | Callable[..., Any]) -> Loss:
 
 
 def _clipped(log_ratio: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
-    """-min(r A, clip(r) A), with r bounded before exp so that it cannot overflow."""
+    """-w min(r A, clip(r) A), with r bounded before exp so that it cannot overflow."""
     gains = tokens.advantages > 0
     lowest = torch.where(gains, 0, 1 - tokens.clip_low).log()
     highest = torch.where(gains, 1 + tokens.clip_high, _LARGEST_RATIO).log()
     bounded = log_ratio.clamp(lowest, highest)
-    return -bounded.exp() * tokens.advantages, bounded != log_ratio
+    return -tokens.importance_weights * bounded.exp() * tokens.advantages, bounded != log_ratio

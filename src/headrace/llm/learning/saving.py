@@ -13,8 +13,10 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from headrace.cluster.ranks import Ranks
 from headrace.llm import lora
-from headrace.llm.hub import Model, ModelSource, quiet_transformers
-from headrace.llm.learning.sharding import placed_like, whole
+from headrace.llm.hub import ModelSource, quiet_transformers
+from headrace.llm.learning.optimizer import Optimizer
+from headrace.llm.learning.sharding import whole
+from headrace.llm.parts import Model
 from headrace.supervise import pulse
 
 _FILE_BYTES = 1 << 30
@@ -37,34 +39,20 @@ def save_model(model: Model, source: ModelSource, folder: Path, ranks: Ranks) ->
             source.tokenizer().save_pretrained(folder)
 
 
-def save_optimizer(
-    model: Model, optimizer: torch.optim.Optimizer, skipped: int, folder: Path, ranks: Ranks
-) -> None:
-    state = [
-        (f"{name}/{key}", value)
-        for name, parameter in model.named_parameters()
-        for key, value in optimizer.state.get(parameter, {}).items()
-    ]
-    state.append(("skipped", torch.tensor(skipped)))
+def save_optimizer(optimizer: Optimizer, skipped: int, folder: Path, ranks: Ranks) -> None:
+    state = itertools.chain(optimizer.state(), [("skipped", torch.tensor(skipped))])
     _write(_own_turns(state, ranks), folder, "optimizer", ranks)
 
 
-def load_optimizer(
-    model: Model, optimizer: torch.optim.Optimizer, folder: Path, ranks: Ranks
-) -> int:
+def load_optimizer(optimizer: Optimizer, folder: Path, ranks: Ranks) -> int:
     """Returns the count of skipped updates."""
-    parameters, skipped = dict(model.named_parameters()), 0
+    skipped = 0
     for path in folder.glob("optimizer*.safetensors"):
-        for full_name, tensor in load_file(path).items():
-            name, _, key = full_name.rpartition("/")
-            if not name:
+        for name, tensor in load_file(path).items():
+            if name == "skipped":
                 skipped = int(tensor)
-            elif key == "step":
-                optimizer.state[parameters[name]][key] = tensor.clone().to(parameters[name].device)
             else:
-                optimizer.state[parameters[name]][key] = placed_like(
-                    parameters[name], tensor, ranks
-                )
+                optimizer.load(name, tensor, ranks)
             pulse.beat()
     return skipped
 
@@ -88,7 +76,7 @@ def _save_sharded(model: Model, folder: Path, ranks: Ranks) -> None:
         (folder / "generation_config.json").write_text(model.generation_config.to_json_string())
 
 
-def _own_turns(tensors: list[tuple[str, Tensor]], ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
+def _own_turns(tensors: Iterable[tuple[str, Tensor]], ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
     """Each is gathered on every rank, and kept by the one that has the fewest bytes so far."""
     loads = [0] * ranks.count
     for name, tensor in tensors:

@@ -8,14 +8,14 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from headrace.cluster.ranks import Ranks
-from headrace.cluster.weights import Weights, fingerprint
+from headrace.cluster.weights import Weights, fingerprints
 from headrace.cluster.worker import Line
 from headrace.config.llm import LLMConfig
 from headrace.llm import lora
 from headrace.llm.engines.vllm.arguments import Transfer
-from headrace.llm.engines.vllm.sender import Sender
-from headrace.llm.hub import Model
+from headrace.llm.engines.vllm.sender import Layout, Sender
 from headrace.llm.learning.sharding import whole
+from headrace.llm.parts import Model, text_parameters, towers
 from headrace.supervise import pulse
 
 
@@ -24,55 +24,63 @@ class Outbox:
 
     def __init__(self, model: Model, llm: LLMConfig, ranks: Ranks, transfer: Transfer) -> None:
         self._model, self._llm, self._ranks, self._transfer = model, llm, ranks, transfer
+        self._for_vllm = llm.engine == "vllm"
         self._sender: Sender | None = None
+        self._layout: Layout = {}
 
     def weights(
         self, version: int, dtype: torch.dtype, lines: Sequence[Line], *, changed: bool
     ) -> Weights:
-        prints, shapes = {}, {}
-        for name, tensor in self._tensors(tied_twice=True):
-            prints[name], shapes[name] = fingerprint(tensor, dtype), tuple(tensor.shape)
+        # The built-in engine gets a tied head once, but checks it under both of its names.
+        prints = fingerprints(self.tensors(dtype, tied_twice=True), dtype)
         if changed and lines:
-            self._deliver(lines, shapes, dtype)
+            self._deliver(lines, dtype)
         return Weights(
             version, self._share(dtype) if changed and not lines else None, dtype, prints
         )
 
-    def _share(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        # The built-in engine gets a tied head once, but checks it under both of its names.
-        for number, (name, tensor) in enumerate(self._tensors(self._llm.engine == "vllm")):
-            if number % self._ranks.count == self._ranks.own:
-                yield name, tensor.to(dtype)
+    def tensors(self, dtype: torch.dtype, *, tied_twice: bool) -> Iterator[tuple[str, Tensor]]:
+        """In `dtype`, but for those that the model keeps in float32 at any precision."""
+        model = self._model
+        exact = tuple(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+        held = [
+            (name, parameter, torch.float32 if any(each in name for each in exact) else dtype)
+            for name, parameter in text_parameters(model, tied_twice=tied_twice)
+            if lora.is_adapter(name) or not self._llm.lora_rank
+        ]
+        if self._for_vllm and not self._llm.lora_rank:
+            # They never change, but vLLM may insist on all that it loaded at its start.
+            held += [(name, buffer, buffer.dtype) for name, buffer in _stored_buffers(model)]
+        # The widest first: vLLM 0.32 packs them into one buffer with no regard to alignment.
+        for name, tensor, own in sorted(held, key=lambda each: -each[2].itemsize):
+            pulse.beat()
+            sent = {name: whole(tensor).to(own)}
+            # vLLM takes a checkpoint's names, as with separate experts.
+            yield from (revert_weight_conversion(model, sent) if self._for_vllm else sent).items()
 
-    def _deliver(
-        self, lines: Sequence[Line], shapes: dict[str, tuple[int, ...]], dtype: torch.dtype
-    ) -> None:
-        tensors = functools.partial(self._tensors, tied_twice=True)
+    def _share(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        for number, pair in enumerate(self.tensors(dtype, tied_twice=self._for_vllm)):
+            if number % self._ranks.count == self._ranks.own:
+                yield pair
+
+    def _deliver(self, lines: Sequence[Line], dtype: torch.dtype) -> None:
+        tensors = functools.partial(self.tensors, dtype, tied_twice=True)
+        if not self._layout:
+            self._layout = {name: (each.dtype, tuple(each.shape)) for name, each in tensors()}
         if self._ranks.own:
             for _ in tensors():  # the first rank sends what these help to gather
                 pass
         else:
             each = self._llm.engine_args.processes
             self._sender = self._sender or Sender(
-                self._transfer, lines, each, shapes, tensors, dtype
+                self._transfer, lines, each, self._layout, tensors
             )
             self._sender.send()
         torch.cuda.empty_cache()
 
-    def _tensors(self, tied_twice: bool) -> Iterator[tuple[str, Tensor]]:
-        model, for_vllm = self._model, self._llm.engine == "vllm"
-        for name, parameter in model.named_parameters(remove_duplicate=not tied_twice):
-            pulse.beat()
-            if for_vllm and not lora.is_adapter(name):
-                # It takes a checkpoint's names, as with separate experts.
-                plain = {name.replace(".base_layer.", "."): self._merged(name, parameter)}
-                yield from revert_weight_conversion(model, plain).items()
-            elif not for_vllm and (lora.is_adapter(name) or not self._llm.lora_rank):
-                yield name, whole(parameter)
 
-    def _merged(self, name: str, parameter: Tensor) -> Tensor:
-        if not (adapter := lora.adapter_of(self._model, name)):
-            return whole(parameter)
-        down, up, scale, transposed = adapter
-        change = scale * whole(up) @ whole(down)
-        return whole(parameter) + (change.T if transposed else change)
+def _stored_buffers(model: Model) -> Iterator[tuple[str, Tensor]]:
+    stored, others = model.state_dict().keys(), towers(model)
+    for name, buffer in model.named_buffers():
+        if name in stored and not name.startswith(others):
+            yield name, buffer

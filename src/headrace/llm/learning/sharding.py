@@ -1,7 +1,7 @@
 """A model spread over the learner's ranks with FSDP2, and its layers recomputed to save memory."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from headrace.cluster.hooks import between_layers
 from headrace.cluster.ranks import Ranks
-from headrace.llm.hub import Model
+from headrace.llm.parts import Model, text_layers
 from headrace.supervise import pulse
 
 Runner = Callable[[Callable[[], Any]], Any]
@@ -38,7 +38,7 @@ def shard(
     mesh = init_device_mesh(device.type, (ranks.count,))
     precision = MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False)
     root: Any = _Root(model)
-    for module in [*_layers(model), root]:
+    for module in [*text_layers(model), root]:
         for parameter in module.parameters():
             if not _is_sharded(parameter):
                 parameter.data = parameter.data.to(master)
@@ -57,7 +57,7 @@ def shard(
 
 def recompute_layers(model: Model) -> None:
     """transformers' own switch works only in training mode, which would turn dropout on."""
-    for layer in _layers(model):
+    for layer in text_layers(model):
         layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
 
@@ -84,8 +84,3 @@ def placed_like(parameter: Any, tensor: Tensor, ranks: Ranks) -> Tensor:
 
 def _is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "full_tensor")
-
-
-def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        yield from child if isinstance(child, nn.ModuleList) else _layers(child)

@@ -1,5 +1,6 @@
 """From a run's settings to vLLM's arguments. Pure, so that the driver needs no vLLM."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from headrace.config import Config
@@ -9,6 +10,7 @@ from headrace.errors import InputError
 Transfer = Literal["portable", "nccl", "ipc"]
 
 _HOTTEST = 2
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM has kernels for
 _WHOLE_GPU = 0.9
 _BESIDE_A_LEARNER = 0.4  # the learner keeps its weights and optimizer there while the engine runs
 
@@ -19,6 +21,7 @@ def transfer_of(config: Config, llm: LLMConfig) -> Transfer:
     if (
         llm.engine != "vllm"
         or llm.weight_transfer == "portable"
+        or llm.lora_rank  # an adapter is small, and vLLM loads one from files
         or not (on_gpus and rollout.workers)
     ):
         return "portable"
@@ -28,18 +31,26 @@ def transfer_of(config: Config, llm: LLMConfig) -> Transfer:
     return "nccl" if min(rollout.gpus_per_worker, learner.gpus_per_worker) >= 1 else "portable"
 
 
+def share_the_drivers_gpu(config: Config) -> bool:
+    return all(role.gpus_per_worker and not role.workers for role in config.roles.values())
+
+
 def gpu_fraction(config: Config, llm: LLMConfig) -> float:
     if given := llm.engine_args.gpu_memory_utilization:
         return given
-    rollout, learner = config.rollout, config.learner
-    both_local = learner.gpus_per_worker and not (rollout.workers or learner.workers)
-    if rollout.colocate or both_local:
+    rollout = config.rollout
+    if rollout.colocate or share_the_drivers_gpu(config):
         return _BESIDE_A_LEARNER
     return round(_WHOLE_GPU * min(rollout.gpus_per_worker, 1), 3)
 
 
-def arguments(config: Config, llm: LLMConfig, longest: int, cache_bytes: int) -> dict[str, Any]:
-    """`longest` is a prompt with its completion, and `cache_bytes` holds all that run at once."""
+def arguments(
+    config: Config, llm: LLMConfig, longest: int, cache_bytes: int, adapted: Sequence[str] = ()
+) -> dict[str, Any]:
+    """`longest` is a prompt with its completion, and `cache_bytes` holds all that run at once.
+
+    `adapted` names the kinds of layer that have a LoRA adapter.
+    """
     given = llm.engine_args.model_dump(exclude_none=True)
     if given.get("max_model_len", longest) < longest:
         raise InputError(
@@ -54,6 +65,11 @@ def arguments(config: Config, llm: LLMConfig, longest: int, cache_bytes: int) ->
         "enable_prefix_caching": True,  # a group's completions share their prompt
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
+        "language_model_only": True,  # the learner sends no vision or audio tower
+        # The files that the learner reads. Left alone, vLLM prefers Mistral's own, of other names.
+        "config_format": "hf",
+        "load_format": "hf",
+        "tokenizer_mode": "hf",
     }
     if llm.dtype != "auto":
         defaults["dtype"] = llm.dtype
@@ -68,11 +84,14 @@ def arguments(config: Config, llm: LLMConfig, longest: int, cache_bytes: int) ->
         defaults["distributed_executor_backend"] = "mp"  # within the GPUs that Ray gave the actor
     fixed: dict[str, Any] = {
         "model": llm.model,
-        "revision": llm.revision,
+        "revision": llm.revision,  # by now a commit, which vLLM takes for the tokenizer too
         "generation_config": "vllm",  # not the model's own sampling defaults
         "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
         "worker_extension_cls": "headrace.llm.engines.vllm.extension.Extension",
     }
+    if rank := next((each for each in _LORA_RANKS if 0 < llm.lora_rank <= each), None):
+        defaults |= {"enable_lora": True, "max_lora_rank": rank}
+        defaults["lora_target_modules"] = list(adapted)
     if (transfer := transfer_of(config, llm)) != "portable":
         fixed["weight_transfer_config"] = {"backend": transfer}
     if taken := sorted(given.keys() & {*fixed, "weight_transfer_config"}):

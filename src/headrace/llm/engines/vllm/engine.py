@@ -18,9 +18,11 @@ import torch
 from safetensors.torch import save_file
 
 from headrace.cluster.weights import NamedTensors, Weights
+from headrace.config.llm import LLMConfig
 from headrace.diagnose.machine import SHARED_MEMORY
 from headrace.llm.engines.engine import Ended
 from headrace.llm.engines.stopping import Stopping
+from headrace.llm.engines.vllm.adapter import AdapterFiles, merged
 from headrace.llm.engines.vllm.start import start
 from headrace.llm.engines.vllm.witness import Witness
 from headrace.llm.types import Completion, Request
@@ -35,9 +37,12 @@ _TOKENS_A_MESSAGE = 8
 
 
 class VllmEngine:
-    def __init__(self, arguments: dict[str, Any], gpus: float, stopping: Stopping) -> None:
+    def __init__(
+        self, llm: LLMConfig, arguments: dict[str, Any], gpus: float, stopping: Stopping
+    ) -> None:
         self.notes: list[str] = []
-        self._stopping = stopping
+        self._settings, self._stopping = llm, stopping
+        self._version = 0
         self._on_cpu = not gpus
         self._can_sleep = arguments.get("enable_sleep_mode", True)
         self._asleep = self._updating = False
@@ -51,8 +56,13 @@ class VllmEngine:
             stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
             self.llm = start(arguments, gpus, stack)
             self.dtype: torch.dtype = self.llm.model_config.dtype
+            self.max_sequences: int = self.llm.vllm_config.scheduler_config.max_num_seqs
             self.wait(self.llm.update_weight_version("0"))
-            self._witness = Witness(self._ask_workers("headrace_fingerprints"))
+            self._adapter = self._adapter_files(stack) if llm.lora_rank else None
+            self._witness = Witness(
+                self._ask_workers("headrace_fingerprints"),
+                lambda names: self._ask_workers("headrace_names", names)[0],
+            )
             self._stack = stack.pop_all()
 
     @property
@@ -85,15 +95,15 @@ class VllmEngine:
 
     def load_weights(self, weights: Weights) -> None:
         """With no tensors: they have not changed, or a sender has delivered them."""
-        with ExitStack() as stack:
-            # Written out first, so that generation stops only for the loading.
-            files = _write(weights.tensors, stack) if weights.tensors is not None else []
-            if files:
-                self.begin_update()
-                self._ask_workers("headrace_load", files)
+        if self._adapter:
+            self._load_adapter(self._adapter, weights)
+        elif not self._settings.lora_rank:
+            self._load_model(weights)
+        elif weights.tensors is not None:
+            self._load_model(merged(weights, self._settings))
         if self._asleep:
             self.begin_update()
-        self._witness.verify(weights, self._ask_workers("headrace_fingerprints"))
+        self._version = weights.version
         self.wait(self.llm.update_weight_version(str(weights.version)))
         if self._asleep:
             self.wait(self.llm.wake_up(["kv_cache"]))
@@ -102,14 +112,15 @@ class VllmEngine:
         self._asleep = self._updating = False
 
     def begin_update(self) -> None:
-        """Requests freeze, and go on afterwards from keys and values that are computed anew."""
+        """Requests freeze. Unless they keep their keys and values, those are computed anew."""
         if self._updating:
             return
         self._updating = True
         if self._asleep:  # the cache comes back last, so that the transfer has its room
             self.wait(self.llm.wake_up(["weights"]))
         else:
-            self.wait(self.llm.pause_generation(mode="keep", clear_cache=True))
+            clear = not self._settings.keep_kv_cache
+            self.wait(self.llm.pause_generation(mode="keep", clear_cache=clear))
 
     def sleep(self) -> None:
         if self._can_sleep and not self._asleep:
@@ -128,13 +139,50 @@ class VllmEngine:
         self._stack.close()
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
-        """From any thread. vLLM never answers a call that was under way when its core died."""
+        """From any thread. vLLM never answers a call once its core, or its reader, has died."""
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         while not futures.wait([future], _POLL_S).done:
-            if self.llm.errored:
-                raise self.llm.dead_error
+            self._require_alive()
         pulse.beat()
         return future.result()
+
+    def _require_alive(self) -> None:
+        if self.llm.errored:
+            raise self.llm.dead_error
+        core = self.llm.engine_core
+        if (reader := core.resources.output_queue_task) and reader.done():
+            # It left its exception in a queue, which vLLM reads only once there is a request.
+            left = asyncio.run_coroutine_threadsafe(core.get_output_async(), self._loop)
+            cause = left.exception() if futures.wait([left], _POLL_S).done else None
+            left.cancel()
+            raise RuntimeError("vLLM has stopped reading its engine core's replies") from cause
+
+    def _adapter_files(self, stack: ExitStack) -> AdapterFiles | None:
+        if not self.llm.vllm_config.lora_config:
+            self.notes.append(
+                "vLLM has no LoRA for this model or rank, so the adapter is merged into the "
+                "weights, where bfloat16 rounds a small change away; llm.engine=native keeps it"
+            )
+            return None
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace-adapter-"))
+        return AdapterFiles(self._settings, Path(folder), self.llm.model_config.hf_text_config)
+
+    def _load_adapter(self, adapter: AdapterFiles, weights: Weights) -> None:
+        if weights.tensors is not None:
+            adapter.write(weights)
+            self.begin_update()
+            self.wait(self.llm.add_lora(adapter.request(reload=True)))
+            adapter.verify(weights, self._ask_workers("headrace_adapter_fingerprints"))
+
+    def _load_model(self, weights: Weights) -> None:
+        with ExitStack() as stack:
+            # Written out first, so that generation stops only for the loading.
+            files = _write(weights.tensors, stack) if weights.tensors is not None else []
+            if files or self._asleep:
+                self.begin_update()
+            if files:
+                self._ask_workers("headrace_load", files)
+        self._witness.verify(weights, self._ask_workers("headrace_fingerprints"))
 
     def _ask_workers(self, method: str, *arguments: Any) -> Any:
         return self.wait(self.llm.collective_rpc(method, args=arguments))
@@ -142,8 +190,14 @@ class VllmEngine:
     async def _generate(self, number: int, request_id: int, index: int, request: Request) -> None:
         completion = Completion()
         try:
-            prompt, sampling = {"prompt_token_ids": request.prompt}, self._sampling(request, index)
-            async for output in self.llm.generate(prompt, sampling, str(number)):
+            prompt: dict[str, Any] = {"prompt_token_ids": request.prompt}
+            if self._settings.keep_kv_cache:  # or it would find an older version's prefix there
+                prompt["cache_salt"] = f"version-{self._version}"
+            sampling, adapter = self._sampling(request, index), self._adapter
+            outputs = self.llm.generate(
+                prompt, sampling, str(number), lora_request=adapter and adapter.request()
+            )
+            async for output in outputs:
                 (part,) = output.outputs
                 completion.tokens += part.token_ids
                 chosen = zip(part.token_ids, part.logprobs or [], strict=True)

@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from headrace.cluster.weights import fingerprint
+from headrace.cluster.weights import fingerprints
 
 
 class Extension:
@@ -26,24 +26,42 @@ class Extension:
         # `model.load_weights` alone fails on weights that a kernel has rearranged.
         self.reload_weights(weights_iterator=tensors())
 
+    def headrace_names(self, names: list[str]) -> list[str]:
+        """What vLLM calls each of a checkpoint's tensors, before it fuses any."""
+        mapper = getattr(self.model_runner.get_model(), "hf_to_vllm_mapper", None)
+        return mapper.get_rename_mapper().apply_list(names) if mapper else names
+
     @torch.inference_mode()
     def headrace_fingerprints(self) -> dict[str, tuple[list[str], int]]:
-        """By its own name: the learner's tensors that a parameter is made of, and its number."""
+        """By its own name: the tensors that a parameter is made of, and its number."""
         model, dtype = self.model_runner.get_model(), self.model_config.dtype
         fused = getattr(model, "packed_modules_mapping", {})
-        found = {}
+        held, parts = {}, {}
         for path, module in model.named_modules(remove_duplicate=False):
             parent, dot, own = path.rpartition(".")
             for name, parameter in module.named_parameters(recurse=False):
-                held = parameter
+                tensor, full = parameter, f"{path}.{name}"
                 if name == "weight" and (width := _input_width(module)):
                     # As it computes: the CPU's kernels keep a copy, which may be the stale one.
                     unit = torch.eye(1, width, dtype=dtype, device=self.device)
-                    held = module.quant_method.apply(module, unit, None)[0]
-                if held.numel() and held.is_floating_point():
-                    parts = [f"{parent}{dot}{part}.{name}" for part in fused.get(own, [own])]
-                    found[f"{path}.{name}"] = parts, fingerprint(held, dtype)
-        return found
+                    tensor = module.quant_method.apply(module, unit, None)[0]
+                if tensor.numel() and tensor.is_floating_point():
+                    held[full] = tensor
+                    parts[full] = [f"{parent}{dot}{part}.{name}" for part in fused.get(own, [own])]
+        values = fingerprints(held.items(), dtype)
+        return {name: (parts[name], value) for name, value in values.items()}
+
+    @torch.inference_mode()
+    def headrace_adapter_fingerprints(self) -> list[int]:
+        """Of the first column of each A that it computes with, and the first row of each B."""
+        held = []
+        for module in self.model_runner.get_model().modules():
+            for stack in ("lora_a_stacked", "lora_b_stacked"):
+                if isinstance(slices := getattr(module, stack, None), tuple | list):
+                    first = [each[0, 0] for each in slices]  # the only adapter has the first slot
+                    held += first if stack == "lora_a_stacked" else [each.T for each in first]
+        named = ((str(number), tensor) for number, tensor in enumerate(held))
+        return [*fingerprints(named, self.model_config.dtype).values()] if held else []
 
     def headrace_set_threads(self, count: int) -> None:
         torch._C.set_num_threads(count)  # vLLM disables the public name

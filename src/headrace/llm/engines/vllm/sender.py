@@ -3,21 +3,27 @@
 import base64
 import functools
 import inspect
+import os
 import pickle
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
 from queue import SimpleQueue
 from typing import Any
 
 import torch
 
+from headrace.cluster.ranks import nccl_environment
 from headrace.cluster.worker import Line
 from headrace.llm.engines.vllm.arguments import Transfer
 
+_EXPANDABLE = "expandable_segments"
+
 Tensors = Callable[[], Iterator[tuple[str, torch.Tensor]]]
-Shapes = dict[str, tuple[int, ...]]
+Layout = dict[str, tuple[torch.dtype, tuple[int, ...]]]
+"""The dtype and shape of each tensor, in the order in which they are sent."""
 
 
 class Sender:
@@ -26,21 +32,23 @@ class Sender:
         transfer: Transfer,
         lines: Sequence[Line],
         ranks: int,
-        shapes: Shapes,
+        layout: Layout,
         tensors: Tensors,
-        dtype: torch.dtype,
     ) -> None:
         """`ranks` is each engine's number of GPUs."""
         from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
 
+        os.environ.update(nccl_environment())
+        self._transfer = transfer
         self._client = client = Client(lines, ranks)
-        info, source = _init_info(transfer, 1 + ranks * len(lines)), _source(shapes, tensors, dtype)
+        info, source = _init_info(transfer, 1 + ranks * len(lines)), _source(layout, tensors)
         self._engine = client.guard(
             lambda: WeightTransferTrainerFactory.trainer_init(info, client=client, source=source)
         )
 
     def send(self) -> None:
-        self._client.guard(self._engine.send_weights)
+        with _shareable_memory() if self._transfer == "ipc" else nullcontext():
+            self._client.guard(self._engine.send_weights)
 
 
 class Client:
@@ -124,6 +132,22 @@ def _finish(rollout: Any) -> None:
     engine.wait(engine.llm.finish_weight_update())
 
 
+@contextmanager
+def _shareable_memory() -> Iterator[None]:
+    """Another process opens an expandable segment through a system call that containers forbid."""
+    from vllm.device_allocator import alloc_conf
+
+    if not alloc_conf.conf_flag_enabled(before := alloc_conf.current_alloc_conf(), _EXPANDABLE):
+        yield
+        return
+    torch.cuda.empty_cache()  # or the buffer could come from a segment that is there already
+    alloc_conf.set_alloc_conf(alloc_conf.with_conf_flag(before, _EXPANDABLE, False))
+    try:
+        yield
+    finally:
+        alloc_conf.set_alloc_conf(before)
+
+
 def _init_info(transfer: Transfer, world_size: int) -> Any:
     import ray
     from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo
@@ -140,14 +164,14 @@ def _init_info(transfer: Transfer, world_size: int) -> Any:
     )
 
 
-def _source(shapes: Shapes, state: Tensors, dtype: torch.dtype) -> Any:
+def _source(layout: Layout, state: Tensors) -> Any:
     from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
 
     def metadata(self: Any) -> list[Any]:
-        return [ParamMeta(name, dtype, shape) for name, shape in shapes.items()]
+        return [ParamMeta(name, dtype, shape) for name, (dtype, shape) in layout.items()]
 
     def tensors(self: Any) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((name, tensor.to(dtype)) for name, tensor in state())
+        return state()
 
     # A method and `__iter__` in vLLM 0.32; a cached property and `iter_full` in 0.35.
     is_method = inspect.isfunction(WeightSource.metadata)

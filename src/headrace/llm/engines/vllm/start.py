@@ -6,15 +6,16 @@ import os
 import random
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from headrace.checks.devices import CUDA, visible_gpus
-from headrace.cluster.devices import pick_device
+from headrace.cluster.devices import find_device
 from headrace.cluster.gpus import own_ordinals
+from headrace.cluster.ranks import nccl_environment
 from headrace.diagnose.survey import survey
 from headrace.errors import InputError, suggest
 from headrace.llm.hub import compute_dtype
@@ -38,17 +39,17 @@ _ON_THE_CPU = {
 
 def start(arguments: dict[str, Any], gpus: float, stack: ExitStack) -> Any:
     """An `AsyncLLM`, which `stack` shuts down."""
-    device = pick_device(gpus, "rollout")
-    ours = {"VLLM_PORT": str(reserve_ports(stack))}
+    device = find_device(gpus, "rollout")  # only vLLM's own processes compute
+    ours = {"VLLM_PORT": str(reserve_ports(stack)), **nccl_environment()}
     if gpus and (node := survey()).gpus:
         own = sorted(own_ordinals(node, gpus))
         if own != list(range(len(own))):
             ours[CUDA] = ",".join(str(visible_gpus(node)[ordinal].index) for ordinal in own)
-    if arguments.get("weight_transfer_config") == {"backend": "ipc"}:
-        ours["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # CUDA's handles travel pickled
-    with _environment(_QUIET | ({} if gpus else _ON_THE_CPU), ours), _main_module_hidden():
+    ours |= transfer_environment(arguments)
+    with _environment(_QUIET | ({} if gpus else _ON_THE_CPU), ours, stack), _main_module_hidden():
         from vllm import AsyncEngineArgs
         from vllm.platforms import current_platform
+        from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
         if not gpus and not current_platform.is_cpu():
@@ -61,9 +62,21 @@ def start(arguments: dict[str, Any], gpus: float, stack: ExitStack) -> Any:
                 f"llm.engine_args: vLLM has no argument {unknown[0]}; {suggest(unknown[0], known)}"
             )
         dtype = "bfloat16" if compute_dtype("auto", device) == torch.bfloat16 else "float32"
-        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**{"dtype": dtype} | arguments))
+        arguments = {"dtype": dtype} | arguments
+        if arguments.get("enable_lora") and not _takes_adapters(AsyncEngineArgs(**arguments)):
+            arguments["enable_lora"] = False
+        # With no context that it knows, vLLM takes small batches on every GPU.
+        llm = AsyncLLM.from_engine_args(
+            AsyncEngineArgs(**arguments), usage_context=UsageContext.LLM_CLASS
+        )
     stack.callback(llm.shutdown, timeout=1)
     return llm
+
+
+def transfer_environment(arguments: dict[str, Any]) -> dict[str, str]:
+    if arguments.get("weight_transfer_config") == {"backend": "ipc"}:
+        return {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}  # CUDA's handles travel pickled
+    return {}
 
 
 def reserve_ports(stack: ExitStack) -> int:
@@ -76,17 +89,38 @@ def reserve_ports(stack: ExitStack) -> int:
     raise OSError("EADDRINUSE: every range of ports for an engine is taken")
 
 
+def _takes_adapters(arguments: Any) -> bool:
+    from vllm.model_executor.model_loader import get_model_cls
+    from vllm.model_executor.models.interfaces import supports_lora
+
+    return bool(supports_lora(get_model_cls(arguments.create_model_config())))
+
+
 @contextmanager
-def _environment(defaults: dict[str, str], ours: dict[str, str]) -> Iterator[None]:
-    """For vLLM's children alone. vLLM sets variables too, such as LD_PRELOAD."""
+def _environment(
+    defaults: dict[str, str], ours: dict[str, str], stack: ExitStack
+) -> Iterator[None]:
+    """vLLM's own variables last until `stack` closes, as its front end reads them at each use.
+
+    The others are for its children alone. vLLM sets some of those too, such as LD_PRELOAD.
+    """
     original = dict(os.environ)
+
+    def restore(names: Iterable[str]) -> None:
+        for name in names:
+            if name in original:
+                os.environ[name] = original[name]
+            else:
+                os.environ.pop(name, None)
+
     os.environ.update(defaults | original | ours)
     try:
         yield
     finally:
-        for name in os.environ.keys() - original.keys():
-            del os.environ[name]
-        os.environ.update(original)
+        changed = {n for n in {*os.environ, *original} if os.environ.get(n) != original.get(n)}
+        lasting = {name for name in changed if name.startswith("VLLM_")}
+        restore(changed - lasting)
+        stack.callback(restore, lasting)
 
 
 @contextmanager

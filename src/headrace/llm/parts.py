@@ -1,0 +1,63 @@
+"""Telling a model's parts apart: its text decoder, its other towers, its layers and its experts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+Model = Any
+"""A transformers causal model. Its attributes vary with the architecture."""
+
+
+def is_multimodal(config: Any) -> bool:
+    return config.get_text_config() is not config
+
+
+def towers(model: Model) -> tuple[str, ...]:
+    """The name prefixes of the modules that text never passes through, such as a vision encoder."""
+    if not is_multimodal(model.config):
+        return ()
+    text = (model.get_decoder(), model.get_output_embeddings())
+
+    def outside(module: nn.Module, prefix: str) -> Iterator[str]:
+        for name, child in module.named_children():
+            if not any(each in text for each in child.modules()):
+                yield f"{prefix}{name}."
+            elif child not in text:
+                yield from outside(child, f"{prefix}{name}.")
+
+    return tuple(outside(model, ""))
+
+
+def freeze_towers(model: Model) -> Model:
+    for prefix in towers(model):
+        model.get_submodule(prefix[:-1]).requires_grad_(False)
+    return model
+
+
+def text_parameters(model: Model, *, tied_twice: bool = False) -> Iterator[tuple[str, Tensor]]:
+    others = towers(model)
+    for name, parameter in model.named_parameters(remove_duplicate=not tied_twice):
+        if not name.startswith(others):
+            yield name, parameter
+
+
+def layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of its outermost lists of modules."""
+    for child in module.children():
+        yield from child if isinstance(child, nn.ModuleList) else layers(child)
+
+
+def text_layers(model: Model) -> list[nn.Module]:
+    return list(layers(model.get_decoder() if is_multimodal(model.config) else model))
+
+
+def experts(model: Model) -> dict[str, nn.Module]:
+    """By name, the modules that each hold a layer's routed experts as stacked matrices."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if ".experts" in name
+        and ".lora_" not in name
+        and any(parameter.dim() == 3 for parameter in module.parameters(recurse=False))
+    }

@@ -1,0 +1,120 @@
+"""Rendering a conversation so that the chat template drops none of it.
+
+Templates disagree on the form of their input, and most pass over another form in silence. So each
+shape of conversation is first rendered with markers for its texts, in one form after another.
+"""
+
+import functools
+import itertools
+import json
+from typing import Any, NamedTuple
+
+import jinja2
+
+from headrace.llm.types import Message
+
+_SHAPES_REMEMBERED = 4096
+
+Shape = tuple[tuple[str, bool, int], ...]
+"""Of each message: its role, whether it has text, and its number of tool calls."""
+
+
+class _Form(NamedTuple):
+    content_as_parts: bool
+    arguments_as_text: bool
+    no_content_as_none: bool
+
+
+class Template:
+    """A tokenizer's chat template. Takes normalised messages, and raises `ValueError`."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._knows_developer = "developer" in str(tokenizer.chat_template)
+        self._form_for = functools.lru_cache(_SHAPES_REMEMBERED)(self._find_form)
+
+    def render(self, messages: list[Message], options: dict[str, Any]) -> str:
+        return self.apply(self.fitted(messages, options), options)
+
+    def fitted(self, messages: list[Message], options: dict[str, Any]) -> list[Message]:
+        """In the form in which the template shows them whole."""
+        if not self._knows_developer:  # the API's newer name for the same role
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        shape = tuple(
+            (m["role"], bool(m["content"]), len(m.get("tool_calls", ()))) for m in messages
+        )
+        return _in_form(messages, self._form_for(shape, json.dumps(options, default=str)))
+
+    def apply(self, messages: list[Message], options: dict[str, Any]) -> str:
+        """With the messages as they are."""
+        options = {"add_generation_prompt": True, "tokenize": False} | options
+        try:
+            text: str = self._tokenizer.apply_chat_template(messages, **options)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise ValueError(f"the model's chat template refuses it: {error}") from None
+        return text
+
+    def _find_form(self, shape: Shape, options: str) -> _Form:
+        messages, markers = _marked(shape)
+        problems = []
+        for form in itertools.starmap(_Form, itertools.product([False, True], repeat=3)):
+            try:
+                text = self.apply(_in_form(messages, form), json.loads(options))
+            except ValueError as refusal:
+                problems.append(str(refusal))
+                continue
+            dropped = [what for marker, what in markers.items() if marker not in text]
+            if not dropped:
+                return form
+            problems.append(
+                f"the model's chat template leaves out {dropped[0]}; "
+                "rewrite the conversation without that, or choose another model"
+            )
+        raise ValueError(problems[0])
+
+
+def _in_form(messages: list[Message], form: _Form) -> list[Message]:
+    if not any(form):
+        return messages
+
+    def call(given: dict[str, Any]) -> dict[str, Any]:
+        text = json.dumps(given["function"]["arguments"], ensure_ascii=False)
+        return given | {"function": given["function"] | {"arguments": text}}
+
+    changed = [dict(each) for each in messages]
+    for each in changed:
+        if "tool_calls" in each and form.arguments_as_text:
+            each["tool_calls"] = [call(given) for given in each["tool_calls"]]
+        if "tool_calls" in each and form.no_content_as_none and not each["content"]:
+            each["content"] = None
+        elif form.content_as_parts:
+            each["content"] = [{"type": "text", "text": each["content"]}]
+    return changed
+
+
+def _marked(shape: Shape) -> tuple[list[Message], dict[str, str]]:
+    """A conversation of that shape, and what each marker that must appear stands for."""
+    markers: dict[str, str] = {}
+
+    def marker(what: str) -> str:
+        markers[made := f"73{len(markers):05}37"] = what  # also a call id that Mistral accepts
+        return made
+
+    messages, open_calls = [], []
+    for number, (role, has_text, calls) in enumerate(shape, 1):
+        message: Message = {"role": role, "content": ""}
+        if has_text:  # beside a call it is reasoning, which a template may drop on purpose
+            message["content"] = "x" if calls else marker(f"message {number}, of the role {role!r}")
+        if calls:
+            what = f"a tool call in message {number}"
+            functions = [
+                {"name": marker(what), "arguments": {"x": marker(what)}} for _ in range(calls)
+            ]
+            open_calls = [{"type": "function", "id": f["name"], "function": f} for f in functions]
+            message["tool_calls"] = list(open_calls)
+        elif role == "tool":
+            message |= {"name": "probe", "tool_call_id": "0" * 9}
+            if open_calls:
+                message["tool_call_id"] = open_calls.pop(0)["id"]
+        messages.append(message)
+    return messages, markers
