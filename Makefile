@@ -4,9 +4,10 @@ BIN := .venv/bin
 OFFLINE := unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user) \
 	sh -c 'ip link set lo up && exec "$$@"' sh
 CURRENT_VLLM := 0.35.0
+DEVICE ?= cuda
 bench-%: export PYTHONPATH := benchmarks:tests
 
-.PHONY: install demo lint test test-old-ray test-vllm test-cluster chaos test-gpu bench-llm bench-gym bench-verdict bench-scale scorecard docs
+.PHONY: install demo lint test test-old-ray test-vllm test-cluster chaos test-gpu gpu-check bench-llm bench-gym bench-verdict bench-scale scorecard docs
 
 install: .venv/.installed
 
@@ -63,6 +64,11 @@ chaos: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu tests/gpu
+
+# Installs nothing, as a GPU machine may have no network: it takes .venv, or else $(PYTHON).
+gpu-check:
+	PYTHONPATH=src:benchmarks:tests$(if $(PYTHONPATH),:$(PYTHONPATH)) \
+		$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu/check.py --device $(DEVICE) $(ARGS)
 
 bench-llm: install .venv-trl/.installed .venv-vllm/.installed
 	$(BIN)/python -u benchmarks/llm/bench.py --peer .venv-trl/bin/python \

@@ -22,15 +22,15 @@ from headrace.llm.learning.learner import GRPOLearner
 from headrace.llm.types import Completion
 
 
-def qwen3(hidden, inner, layers, heads, tied):
+def qwen3(hidden, inner, layers, heads, tied, vocabulary=151_936, keys=8, width=128):
     return tf.Qwen3Config(
-        vocab_size=151_936,
+        vocab_size=vocabulary,
         hidden_size=hidden,
         intermediate_size=inner,
         num_hidden_layers=layers,
         num_attention_heads=heads,
-        num_key_value_heads=8,
-        head_dim=128,
+        num_key_value_heads=keys,
+        head_dim=width,
         max_position_embeddings=40_960,
         tie_word_embeddings=tied,
     )

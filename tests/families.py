@@ -28,8 +28,8 @@ _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 _TOWER |= {"num_attention_heads": 2}
 _HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "rope_parameters": {

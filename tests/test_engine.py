@@ -7,7 +7,10 @@ import tiny
 from headrace import InputError, RunError
 from headrace.cluster.weights import Weights, fingerprint
 from headrace.llm.engines.batched import BatchedDecoder
+from headrace.config.llm import EngineArgs
+from headrace.llm.engines.native import NativeEngine
 from headrace.llm.engines.sampling import sample
+from headrace.llm.engines.stopping import Stopping
 from headrace.llm.types import Request, Sampling
 
 PROMPTS = [[1, 5, 6], [1, 5, 6, 7, 8, 9, 10, 11, 12], [1], [1, *range(3, 40)] * 4]
@@ -181,9 +184,28 @@ def test_the_models_own_sampling_defaults_are_ignored(model_folder, tmp_path):
 def test_draws_follow_the_tempered_distribution_and_skip_impossible_tokens():
     logits = torch.tensor([[0.0, 0.1, 0.0, 0.2, 0.7, 0.0]]).log() * 2
     draws = [n / 1000 for n in range(1000)] + [1 - 2**-53]
-    (chosen,) = sample(logits, [Sampling(2.0)], [draws])
+    (chosen,), (entropy,) = sample(logits, [Sampling(2.0)], [draws])
+    assert entropy == pytest.approx(0.8018, abs=1e-4)
     counts = Counter(token for token, _ in chosen)
     assert counts == pytest.approx({1: 100, 3: 200, 4: 700}, abs=2)
+
+
+def test_a_running_sum_that_rises_at_a_dropped_token_does_not_draw_it(monkeypatch):
+    rounding = torch.tensor([0, 2**-23, 0])
+    monkeypatch.setattr(torch.Tensor, "cumsum_", lambda p, dim: p.cumsum(dim) + rounding)
+    logits = torch.tensor([[0.5, 1e-9, 0.5]]).log()
+    ((drawn,),), _ = sample(logits, [Sampling(1.0, top_k=2)], [[0.5 - 2**-24]])
+    assert drawn == (0, pytest.approx(-0.6931, abs=1e-4))
+
+
+def test_an_engine_beside_a_learner_holds_no_cache_while_it_idles(model_folder):
+    def cache_bytes(**options):
+        load = lambda: tiny.load_model(model_folder())  # noqa: E731
+        engine = NativeEngine(load, Stopping(frozenset()), EngineArgs(), **options)
+        assert len(tiny.generate(engine, [request()] * 2)) == 2
+        return engine.decoder.cache_bytes
+
+    assert cache_bytes(shares_device=True) == 0 < cache_bytes()
 
 
 def test_logits_that_are_not_finite_say_so():

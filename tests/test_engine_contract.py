@@ -171,7 +171,7 @@ def test_an_adapter_reaches_the_engine_in_episodes_of_two_turns(settings, tmp_pa
         sent = trainer._lives.loop.crew.learners.workers[0].call(
             lambda learner: dict(learner.weights(torch.float32, whole=True).tensors)
         )
-    assert {".lora_" in name for name in sent.result()} == {config.llm.engine == "native"}
+    assert {".lora_" in name for name in sent.result()} == {True}
 
 
 def test_a_colocated_run_learns_with_no_gap(settings, tmp_path):

@@ -51,8 +51,7 @@ def awkward_groups(folder):
     return groups
 
 
-def naive_gradient(folder, groups, temperature):
-    model = tiny.load_model(folder)
+def naive_gradient(model, groups, temperature, old_logprobs="recomputed"):
     losses = []
     for scored in (group.payload for group in groups):
         for (turn,), advantage in zip(scored.episodes, scored.advantages, strict=True):
@@ -60,7 +59,10 @@ def naive_gradient(folder, groups, temperature):
             if advantage is not None:
                 new = tiny.naive_logprobs(model, turn.context, completion.tokens, temperature)
                 ratio = (new - torch.tensor(completion.logprobs)).exp()
-                losses.append(-torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage))
+                if old_logprobs == "sampler":
+                    losses.append(-torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage))
+                else:
+                    losses.append(-ratio.detach().clamp(max=1.3) * advantage * new)
     torch.cat(losses).mean().backward()
     return gradient_of(model)
 
@@ -76,11 +78,24 @@ def flat_weights(learner):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_the_packed_gradient_equals_the_naive_one(model_folder, learner, architecture, monkeypatch):
     groups = awkward_groups(model_folder(architecture))
-    expected = naive_gradient(model_folder(architecture), groups, 0.7)
-    assert expected.norm() > 0.01
-    for budget, logit_rows in [(1, 1000), (23, 3), (60, 1000), (170, 1), (10_000, 7)]:
+    for budget, logit_rows, old, recompute in [
+        (1, 1000, "recomputed", False),
+        (23, 3, "sampler", True),
+        (60, 1000, "recomputed", True),
+        (170, 1, "sampler", False),
+        (10_000, 7, "recomputed", False),
+    ]:
+        expected = naive_gradient(tiny.load_model(model_folder(architecture)), groups, 0.7, old)
+        assert expected.norm() > 0.01
         monkeypatch.setattr(logprobs, "LOGITS_AT_ONCE", logit_rows * len(tiny.VOCABULARY))
-        subject = learner(architecture, temperature=0.7, micro_batch_tokens=budget)
+        subject = learner(
+            architecture,
+            temperature=0.7,
+            micro_batch_tokens=budget,
+            old_logprobs=old,
+            max_importance_weight=1.3,
+            gradient_checkpointing=recompute,
+        )
         assert bool(subject.notes) == (architecture in tiny.PLAIN)
         subject.prepare(groups)
         subject.accumulate_gradient()

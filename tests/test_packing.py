@@ -18,6 +18,11 @@ def test_each_prefix_stands_once_and_sees_only_its_own_past(batch):
             assert visible == path[: depth + 1].tolist()
 
 
+def test_an_episode_over_the_budget_is_still_computed_once():
+    turns = [list(range(length)) for length in (30, 60, 90)]
+    assert split_by_budget([turns], 20) == [[0, 1, 2]]
+
+
 @given(st.lists(sequences, min_size=1, max_size=4), st.integers(1, 40))
 def test_packs_keep_to_the_budget_and_split_a_group_only_if_they_must(groups, budget):
     flat = [sequence for group in groups for sequence in group]

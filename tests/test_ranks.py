@@ -68,6 +68,9 @@ def batches_from(folder):
         ("qwen3-moe", {"updates_per_batch": 2}),
         ("bloom-alibi", {}),
         ("qwen3", {"dtype": "bfloat16"}),
+        ("qwen3", {"micro_batch_tokens": 24, "gradient_checkpointing": True, "kl_coef": 0.5}),
+        ("llama", {"micro_batch_tokens": 24, "minibatches": 2, "offload_optimizer": True}),
+        ("qwen2", {"micro_batch_tokens": 24, "lora_rank": 3}),
     ],
 )
 def test_two_ranks_make_the_update_of_one(
@@ -78,16 +81,18 @@ def test_two_ranks_make_the_update_of_one(
 
     def train(settings, ranks):
         learner, metrics = GRPOLearner(settings, config.learner, ranks), []
-        for group in learner._optimizer.param_groups:
+        for group in learner._optimizer._adamw.param_groups:
             group["eps"] = 1e-4  # or Adam would blow a gradient that is only rounding up to lr
         for groups in batches:
             learner.prepare(groups)
             metrics.append(learner.train(1e-3).metrics | {"policy/computed_tokens": 0})
         (folder := tmp_path / f"{ranks.own}-of-{ranks.count}").mkdir()
         learner.save_model(folder)
+        learner.save_optimizer(folder)
         return metrics, dict(learner.weights(torch.float32, whole=True).tensors)
 
-    alone = config.llm.model_copy(update={"gradient_checkpointing": False})
+    plain = {"gradient_checkpointing": False, "offload_optimizer": False}
+    alone = config.llm.model_copy(update=plain | {"micro_batch_tokens": 2048})
     metrics, weights = train(alone, Ranks())
     (first, share), (second, other) = on_two_ranks(functools.partial(train, config.llm))
     rough = "dtype" in llm
@@ -100,6 +105,11 @@ def test_two_ranks_make_the_update_of_one(
     assert not share.keys() & other.keys()
     torch.testing.assert_close(share | other, weights, atol=5e-3 if rough else 1e-5, rtol=0)
 
+    def moments(pattern):
+        return {k: v for path in tmp_path.glob(pattern) for k, v in load_file(path).items()}
+
+    stored = moments("?-of-2/optimizer*"), moments("0-of-1/optimizer*")
+    torch.testing.assert_close(*stored, atol=5e-3 if rough else 1e-5, rtol=0)
     if "lora_rank" not in llm:
         for path in tmp_path.glob("1-of-2/model/*"):
             path.rename(tmp_path / "0-of-2/model" / path.name)

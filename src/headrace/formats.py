@@ -5,16 +5,17 @@ in `tests/released` must open for ever.
 """
 
 from collections.abc import Mapping
-from importlib.metadata import version
 from typing import Any
 
 from headrace.errors import InputError
 
+VERSION = "0.1.0"
+"""The release. It stands here so that a checkout runs without being installed."""
 _FORMAT_VERSION = 1
 
 
 def stamp() -> dict[str, Any]:
-    return {"format_version": _FORMAT_VERSION, "headrace": version("headrace")}
+    return {"format_version": _FORMAT_VERSION, "headrace": VERSION}
 
 
 def require_known(stamped: Mapping[str, Any], where: object) -> None:

@@ -51,14 +51,14 @@ def test_the_names_that_are_sent_cover_what_vllm_loads(family, family_folder, da
 
     config = settings(family_folder(family), data, dtype="bfloat16")
     learner = GRPOLearner(config.llm, config.learner)
-    sent = [(name, each.to("meta")) for name, each in learner.weights(torch.bfloat16).tensors]
+    sent = list(learner.weights(torch.bfloat16).tensors)
     arguments = workload_of(config).vllm_arguments | {"worker_extension_cls": ""}
     vllm_config = EngineArgs(**arguments).create_engine_config()
     with set_current_vllm_config(vllm_config), torch.device("meta"):
         model = initialize_model(vllm_config)
         loaded = model.load_weights(iter(sent))
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    buffers = {name for name in model.state_dict() if name.endswith("layer_scalar")}
+    buffers = {name for name, _ in model.named_buffers() if name.endswith("layer_scalar")}
     delivered = {id(parameters[name]) for name in loaded & parameters.keys()}
     assert len(delivered) > 10
     assert [name for name, each in parameters.items() if id(each) not in delivered] == []

@@ -26,6 +26,10 @@ CLASSES = {
     "AsyncLLM": "v1/engine/async_llm.py",
     "EngineArgs": "engine/arg_utils.py",
     "SamplingParams": "sampling_params.py",
+    "LoRARequest": "lora/request.py",
+    "WeightsMapper": "model_executor/models/utils.py",
+    "BackgroundResources": "v1/engine/core_client.py",
+    "AsyncMPClient": "v1/engine/core_client.py",
     "CompletionOutput": "outputs.py",
     "WeightVersionSpan": "outputs.py",
     "Worker": "v1/worker/gpu_worker.py",
@@ -115,6 +119,10 @@ def test_the_fields_that_we_read_and_rewrite_exist(vllm):
     assert {"token_ids", "logprobs", "weight_versions"} <= set(vllm("CompletionOutput"))
     assert {"version", "start", "end"} <= set(vllm("WeightVersionSpan"))
     assert {"errored", "dead_error", "shutdown"} <= set(vllm("AsyncLLM"))
+    assert {"get_rename_mapper", "apply_list"} <= set(vllm("WeightsMapper"))
+    assert "output_queue_task" in vllm("BackgroundResources")
+    assert "get_output_async" in vllm("AsyncMPClient")
+    assert list(vllm("LoRARequest"))[:3] == ["lora_name", "lora_int_id", "lora_path"]
     assert "ipc_handles_pickled" in vllm("IPCWeightTransferUpdateInfo")
     assert "rank_offset" in vllm("NCCLWeightTransferInitInfo")
 
@@ -123,7 +131,7 @@ def test_our_client_and_source_have_what_vllm_asks_of_them(vllm):
     for name, method in vllm("VLLMWeightSyncClient").items():
         code = getattr(sender.Client, name).__code__
         assert list(code.co_varnames[: code.co_argcount]) == [a.arg for a in method.args.args]
-    source = sender._source({"w": (2, 3)}, lambda: [("w", torch.ones(2, 3))], torch.bfloat16)
+    source = sender._source({"w": (torch.bfloat16, (2, 3))}, lambda: iter(()))
     abstract = [n for n, m in vllm("WeightSource").items() if "abstractmethod" in ast.unparse(m)]
     assert abstract
     assert set(abstract) <= set(vars(type(source)))
@@ -132,6 +140,6 @@ def test_our_client_and_source_have_what_vllm_asks_of_them(vllm):
 
 @pytest.mark.parametrize("recipe", ["gsm8k-gpu", "gsm8k-8gpu"])
 def test_the_gpu_recipes_give_only_arguments_that_vllm_has(vllm, recipe):
-    config = Config.load(recipe, ["llm.data=rows.jsonl"])
+    config = Config.load(recipe, ["llm.data=rows.jsonl", "llm.lora_rank=8"])
     given = arguments(config, config.llm, 600, 0)
     assert {*given, *EngineArgs.model_fields} <= set(vllm("EngineArgs"))

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from headrace.llm.packing import Tree, pack
-from headrace.llm.parts import Model
+from headrace.llm.parts import Model, text_body
 
 IMPLEMENTATION = "headrace"
 _SMALLEST_CPU_BLOCK = 128
@@ -52,7 +52,7 @@ class Attention(ABC):
 
 def run_body(model: Model, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
     """The last hidden state of each token, as (tokens, width)."""
-    output = model.base_model(
+    output = text_body(model)(
         input_ids=tokens, position_ids=positions, use_cache=False, headrace_attention=attention
     )
     hidden: Tensor = output.last_hidden_state

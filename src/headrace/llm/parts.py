@@ -48,8 +48,13 @@ def layers(module: nn.Module) -> Iterator[nn.Module]:
         yield from child if isinstance(child, nn.ModuleList) else layers(child)
 
 
+def text_body(model: Model) -> Any:
+    """All but the head. A multimodal model's own would take some sampled ids for an image's."""
+    return model.get_decoder() if is_multimodal(model.config) else model.base_model
+
+
 def text_layers(model: Model) -> list[nn.Module]:
-    return list(layers(model.get_decoder() if is_multimodal(model.config) else model))
+    return list(layers(text_body(model) if is_multimodal(model.config) else model))
 
 
 def experts(model: Model) -> dict[str, nn.Module]:

@@ -46,12 +46,8 @@ def checked_workload(
     with checklist.attempt("model"):
         about = ModelSource(llm.model, stored_commit(start, llm) or llm.revision).pinned().about()
         load_loss(llm.loss)
-        if llm.engine == "vllm" and (method := quantisation(about.config)):
-            raise InputError(
-                f"llm.model: {llm.model} is a {about.config.model_type} quantised with {method}, "
-                "and vLLM would take its updates only in that form; name a bfloat16 checkpoint of "
-                "it, or set llm.engine=native, which dequantises it"
-            )
+        if llm.engine == "vllm":
+            _require_updatable(llm, about)
         if llm.lora_rank:
             lora.targets(about.shapes, llm)
         model = about
@@ -243,6 +239,20 @@ class LLMWorkload:
             prompt, samples, llm.max_new_tokens, temperature, seed, llm.top_p, llm.top_k
         )
         return Problem(request, row, self._chat.opening(row[llm.prompt_key]), self._longest)
+
+
+def _require_updatable(llm: LLMConfig, model: About) -> None:
+    named = f"llm.model: {llm.model} is a {model.config.model_type}"
+    if method := quantisation(model.config):
+        raise InputError(
+            f"{named} quantised with {method}, and vLLM would take its updates only in that form; "
+            "name a bfloat16 checkpoint of it, or set llm.engine=native, which dequantises it"
+        )
+    if model.config.model_type == "gpt_oss" and not llm.lora_rank:
+        raise InputError(
+            f"{named}, and vLLM's weight reload silently keeps the old experts of those; "
+            "set llm.lora_rank, or llm.engine=native"
+        )
 
 
 def _model_notes(config: Config, llm: LLMConfig, model: About) -> Iterator[str]:

@@ -160,8 +160,8 @@ class VllmEngine:
     def _adapter_files(self, stack: ExitStack) -> AdapterFiles | None:
         if not self.llm.vllm_config.lora_config:
             self.notes.append(
-                "vLLM has no LoRA for this model or rank, so the adapter is merged into the "
-                "weights, where bfloat16 rounds a small change away; llm.engine=native keeps it"
+                "vLLM has no LoRA for this model, rank and device, so the adapter is merged into "
+                "the weights, where bfloat16 rounds a small change away; llm.engine=native does not"
             )
             return None
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace-adapter-"))

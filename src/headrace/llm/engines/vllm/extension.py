@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from headrace.cluster.weights import fingerprints
+from headrace.cluster.weights import fingerprint, fingerprints
 
 
 class Extension:
@@ -23,8 +23,16 @@ class Extension:
                     for name in file.keys():  # noqa: SIM118
                         yield name, file.get_tensor(name)
 
+        model, dtype = self.model_runner.get_model(), self.model_config.dtype
+        stacks = [each for each in model.modules() if hasattr(each, "w2_weight")]
+        packed = {each: fingerprint(each.w2_weight, dtype) for each in stacks if each.w2_weight.is_cpu}
         # `model.load_weights` alone fails on weights that a kernel has rearranged.
         self.reload_weights(weights_iterator=tensors())
+        # The CPU's kernel for experts rearranges its weights only at the start, and would go on
+        # to read the new ones as if it had.
+        for layer, before in packed.items():
+            if fingerprint(layer.w2_weight, dtype) != before:
+                layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
     def headrace_names(self, names: list[str]) -> list[str]:
         """What vLLM calls each of a checkpoint's tensors, before it fuses any."""
@@ -71,5 +79,5 @@ def _input_width(module: Any) -> int | None:
     """For a layer that the CPU backend has rearranged."""
     if not hasattr(module, "cpu_linear"):
         return None
-    width: int = getattr(module, "input_size_per_partition", None) or module.embedding_dim
-    return width
+    names = ("input_size_per_partition", "input_size", "embedding_dim")
+    return next((int(getattr(module, name)) for name in names if hasattr(module, name)), None)

@@ -63,7 +63,7 @@ def start(arguments: dict[str, Any], gpus: float, stack: ExitStack) -> Any:
             )
         dtype = "bfloat16" if compute_dtype("auto", device) == torch.bfloat16 else "float32"
         arguments = {"dtype": dtype} | arguments
-        if arguments.get("enable_lora") and not _takes_adapters(AsyncEngineArgs(**arguments)):
+        if arguments.get("enable_lora") and not _takes_adapters(AsyncEngineArgs(**arguments), gpus):
             arguments["enable_lora"] = False
         # With no context that it knows, vLLM takes small batches on every GPU.
         llm = AsyncLLM.from_engine_args(
@@ -89,11 +89,13 @@ def reserve_ports(stack: ExitStack) -> int:
     raise OSError("EADDRINUSE: every range of ports for an engine is taken")
 
 
-def _takes_adapters(arguments: Any) -> bool:
+def _takes_adapters(arguments: Any, gpus: float) -> bool:
     from vllm.model_executor.model_loader import get_model_cls
     from vllm.model_executor.models.interfaces import supports_lora
 
-    return bool(supports_lora(get_model_cls(arguments.create_model_config())))
+    model = arguments.create_model_config()
+    # With any adapter, vLLM computes experts with Triton's kernels, which need a GPU.
+    return bool(supports_lora(get_model_cls(model)) and (gpus or not model.is_moe))
 
 
 @contextmanager

@@ -1,0 +1,139 @@
+"""What the learner does when memory runs short: give way, and keep the update the same."""
+
+import functools
+import gc
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import tiny
+from headrace import Trainer
+from headrace.llm.learning.learner import GRPOLearner
+from headrace.llm.types import Request
+
+PROMPTS = [[1, 5, 6, 7], [1, *range(3, 40)] * 2]
+
+
+@pytest.fixture(scope="module")
+def groups(model_folder):
+    requests = [Request(each, 4, 14, 1.0, (n,)) for n, each in enumerate(PROMPTS)]
+    results = tiny.generate(tiny.make_engine(model_folder(), stop=()), requests)
+    return [
+        tiny.as_group(*pair, [1.0, -0.5, 0.7, -1.2]) for pair in zip(PROMPTS, results, strict=True)
+    ]
+
+
+def learner_with(config, **llm):
+    settings = config(llm=llm)
+    return GRPOLearner(settings.llm, settings.learner)
+
+
+def step(learner, groups):
+    learner.prepare(groups)
+    return learner.train(1e-3)
+
+
+def run_short(learner, tokens, *, backward):
+    """In the first layer, which a backward pass reaches with most of its gradient added."""
+
+    def refuse(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    def hook(module, inputs, output):
+        if tokens(output.shape[1]):
+            output.register_hook(refuse) if backward and output.requires_grad else refuse()
+
+    learner.model.model.layers[0].mlp.register_forward_hook(hook)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("llm", [{}, {"minibatches": 2, "kl_coef": 0.1}], ids=str)
+def test_the_budget_halves_until_it_fits_and_the_update_is_the_same(config, groups, llm, backward):
+    plain, short = (learner_with(config, micro_batch_tokens=400, **llm) for _ in range(2))
+    run_short(short, lambda tokens: tokens > 100, backward=backward)
+    expected, update = step(plain, groups), step(short, groups)
+    assert "llm.micro_batch_tokens=100." in update.incidents["out_of_memory"]
+    for name in ("policy/grad_norm", "policy/entropy", "policy/loss"):
+        assert update.metrics[name] == pytest.approx(expected.metrics[name], abs=1e-4)
+    torch.testing.assert_close(
+        short.model.state_dict(), plain.model.state_dict(), atol=1e-4, rtol=0
+    )
+    assert "out_of_memory" not in step(short, groups).incidents
+
+
+def test_a_lone_sequence_turns_checkpointing_on_unless_the_settings_forbid_it(config, groups):
+    def attempt(**llm):
+        learner = learner_with(config, micro_batch_tokens=1, **llm)
+        run_short(learner, lambda _: not learner._policy.recomputes, backward=False)
+        return step(learner, groups)
+
+    assert "llm.gradient_checkpointing=true" in attempt().incidents["out_of_memory"]
+    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)one sequence alone.*checkpointing=true"):
+        attempt(gradient_checkpointing=False)
+
+
+def test_another_error_is_not_taken_for_a_lack_of_memory(config, groups):
+    learner, calls = learner_with(config), []
+
+    def fail(*_):
+        calls.append(1)
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    learner.model.model.norm.register_forward_hook(fail)
+    with pytest.raises(RuntimeError, match="device-side"):
+        step(learner, groups)
+    assert calls == [1]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_failed_pass_leaves_no_activation_behind(config, groups, recompute):
+    learner, made, alive = (
+        learner_with(config, micro_batch_tokens=64, gradient_checkpointing=recompute),
+        [],
+        [],
+    )
+
+    def note(module, inputs, output):
+        if len(made) == 2:  # the prefix and its first micro-batch have been computed
+            made.append(None)
+            raise torch.OutOfMemoryError
+        if len(made) == 3:
+            alive.extend(each() for each in made[:2])
+        made.append(weakref.ref(inputs[0].untyped_storage()))
+
+    learner.model.model.norm.register_forward_hook(note)
+    step(learner, groups)
+    assert alive == [None, None]
+    gc.collect()
+    assert not any(each() for each in filter(None, made))
+
+
+def test_an_offloaded_optimizer_makes_the_same_updates_and_checkpoints(config, tmp_path):
+    def train(name, steps, offload):
+        llm, rollout = {"offload_optimizer": offload}, {"max_staleness": 0, "reward_processes": 0}
+        with Trainer(
+            config(steps=steps, llm=llm, rollout=rollout), tmp_path / name, resume=True
+        ) as run:
+            run.fit()
+            files = run.save().rglob("*.safetensors")
+            return functools.reduce(dict.__or__, map(load_file, files))
+
+    train("moved", 1, offload=False)
+    train("moved", 3, offload=True)
+    expected = train("plain", 4, offload=False)
+    assert any(name.endswith("exp_avg_sq") for name in expected)
+    torch.testing.assert_close(train("moved", 4, offload=False), expected, atol=0, rtol=0)
+
+
+def test_offloaded_moments_come_to_the_device_a_parameter_at_a_time(config, groups):
+    learner, held = learner_with(config, offload_optimizer=True), []
+    adamw = learner._optimizer._adamw
+    adamw.register_step_post_hook(
+        lambda *_: held.append(sum("exp_avg" in s for s in adamw.state.values()))
+    )
+    step(learner, groups)
+    step(learner, groups)
+    assert set(held) == {1}
+    assert not any("exp_avg" in state for state in adamw.state.values())
