@@ -40,6 +40,8 @@ _HYBRID = {
         "mrope_interleaved": True,
     },
 }
+_YARN = {"rope_type": "yarn", "rope_theta": 10_000.0, "factor": 4.0, "mscale": 1.0}
+_YARN |= {"mscale_all_dim": 1.0, "original_max_position_embeddings": 128}
 _QWEN_VISION = {
     "vision_config": {
         "depth": 1,
@@ -102,6 +104,7 @@ CONFIGS = {
     "glm4_moe": lambda: tf.Glm4MoeConfig(**_DENSE, **_ROUTED),
     "deepseek_v3": lambda: tf.DeepseekV3Config(
         **_DENSE | {"num_key_value_heads": 4, "head_dim": 64},
+        rope_parameters=_YARN.copy(),
         **_ROUTED,
         q_lora_rank=32,
         kv_lora_rank=512,

@@ -92,7 +92,7 @@ def block_size(depth: int, *, on_cpu: bool) -> int:
 
 @dataclass(frozen=True)
 class _Blocks:
-    """What each block of queries attends to, under one window."""
+    """What each block of queries attends to, in the layers of one window and number of heads."""
 
     keys: Tensor | None
     """The nodes that they see, one block's after another's. None if that is each node once."""
@@ -115,7 +115,7 @@ class TreeAttention(Attention):
         self._ends = first + np.concatenate([np.full(first, len(tree)), tree.ends])
         self._depth = int(self._positions.max()) + 1
         self._block = block_size(self._depth, on_cpu=device.type == "cpu")
-        self._blocks: dict[int | None, _Blocks] = {}
+        self._blocks: dict[tuple[int | None, int], _Blocks] = {}
 
     def run(self, model: Model) -> Tensor:
         tokens, positions = self._tree.tokens, self._positions[self._first :]
@@ -132,9 +132,9 @@ class TreeAttention(Attention):
             return _causal(q, k, v, scale)
         _, heads, _, width = q.shape
         groups = heads // k.shape[1]
-        if window not in self._blocks:
-            self._blocks[window] = self._plan(window, groups, q.dtype)
-        blocks = self._blocks[window]
+        if (window, groups) not in self._blocks:
+            self._blocks[window, groups] = self._plan(window, groups, q.dtype)
+        blocks = self._blocks[window, groups]
         if blocks.keys is not None:
             k, v = k.index_select(2, blocks.keys), v.index_select(2, blocks.keys)
         parts = q.split(self._block, 2), k.split(blocks.sizes, 2), v.split(blocks.sizes, 2)
