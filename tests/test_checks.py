@@ -6,6 +6,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,6 +15,7 @@ from headrace.checks import host
 from headrace.checks.devices import Demand, check_devices
 from headrace.checks.host import Footprint
 from headrace.cluster import plan
+from headrace.cluster.devices import find_device, pick_device
 from headrace.cluster.fit import Need, Offer, fit
 from headrace.cluster.gpus import Holding, avoiding, own_ordinals, refuse_double_booking
 from headrace.cluster.launch import check_temp_folder
@@ -120,6 +122,32 @@ def test_a_held_gpu_names_its_holders_and_a_fraction_that_fits():
     assert "llm.engine_args.gpu_memory_utilization=0.50 or lower" in check.fix
     (estimate,) = host.gpu_memory(held, [{"learner-0": Footprint(0, 13 * GIB)}])
     assert estimate.status == "warn"
+
+
+def test_from_vllm_0_35_its_fraction_is_only_a_limit():
+    held = replace(node(free=12), versions={"vllm": "0.35.0"})
+    checks = list(host.gpu_memory(held, [{"rollout-0": Footprint(0, GIB, gpu_fraction=0.9)}]))
+    assert [check.status for check in checks] == ["warn", "ok"]
+    assert "a smaller cache" in checks[0].found
+
+
+def test_gpus_of_several_kinds_need_an_order():
+    first, second = node(2).gpus
+    mixed = replace(node(), gpus=(first, replace(second, name="T4")))
+    (check,) = problems(mixed, shell="bash")
+    assert (check.status, check.fix) == ("warn", "in bash: export CUDA_DEVICE_ORDER=PCI_BUS_ID")
+    assert not problems(replace(mixed, environ={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}))
+
+
+def test_attention_on_a_gpu_never_goes_to_cudnn(monkeypatch, request):
+    chosen = []
+    request.addfinalizer(lambda: torch.backends.cuda.enable_cudnn_sdp(True))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    assert (find_device(1, "rollout").type, chosen) == ("cuda", [])  # which makes no context
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    assert [pick_device(1, "learner")] == chosen
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_the_host_is_judged_by_its_cgroup(tmp_path):

@@ -6,8 +6,8 @@ import torch
 import tiny
 from headrace import InputError, RunError
 from headrace.cluster.weights import Weights, fingerprint
-from headrace.llm.engines.batched import BatchedDecoder
 from headrace.config.llm import EngineArgs
+from headrace.llm.engines.batched import BatchedDecoder
 from headrace.llm.engines.native import NativeEngine
 from headrace.llm.engines.sampling import sample
 from headrace.llm.engines.stopping import Stopping

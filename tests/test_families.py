@@ -110,7 +110,7 @@ def test_a_shared_prefix_and_checkpointing_leave_the_gradient_naive(family, fami
     llm = {"micro_batch_tokens": 16, "gradient_checkpointing": True, "temperature": 1.0}
     config = settings(family_folder(family), data, **llm)
     learner, naive = GRPOLearner(config.llm, config.learner), families.load(config.llm.model)
-    sampled, advantages = [TOKENS, TOKENS[::-1], TOKENS[1:] + [7]], [1.0, -0.5, 0.25]
+    sampled, advantages = [TOKENS, TOKENS[::-1], [*TOKENS[1:], 7]], [1.0, -0.5, 0.25]
     completions = []
     for tokens, advantage in zip(sampled, advantages, strict=True):
         own = tiny.naive_logprobs(naive, PROMPT, tokens, 1)
@@ -119,7 +119,9 @@ def test_a_shared_prefix_and_checkpointing_leave_the_gradient_naive(family, fami
     learner.prepare([tiny.as_group(PROMPT, completions, advantages)])
     learner.accumulate_gradient()
     found, expected = (
-        torch.cat([p.grad.flatten() for p in model.get_decoder().parameters() if p.grad is not None])
+        torch.cat(
+            [p.grad.flatten() for p in model.get_decoder().parameters() if p.grad is not None]
+        )
         for model in (learner.model, naive)
     )
     assert (found - expected).norm() < 1e-3 * expected.norm()

@@ -17,6 +17,7 @@ import toy_envs
 from headrace import Config, InputError, RunError, Trainer, load_policy
 from headrace.gym import spaces as space_json
 from headrace.gym.making import examine, maker_of
+from toy_nets import Recurrent
 
 TOYS = Path(toy_envs.__file__)
 BOX, TWO = spaces.Box(-1, 1, (3,)), spaces.Discrete(2)
@@ -120,6 +121,21 @@ class Net(torch.nn.Module):
     def forward(self, observation):
         output = self.body(observation["a"] * self.frozen)
         return output[:, :-1], output[:, -1]
+
+
+def test_a_recurrent_layer_is_in_the_mode_that_cudnn_can_differentiate(tmp_path):
+    def watched(*spaces):
+        net = Recurrent(*spaces)
+        net.lstm.register_forward_pre_hook(
+            lambda lstm, _: seen.append((lstm.training, lstm.dropout))
+        )
+        return net
+
+    seen = []
+    with Trainer(settings_for(env="CartPole-v1", model=watched), tmp_path) as trainer:
+        seen.clear()
+        trainer.step()
+    assert set(seen) == {(True, 0)}
 
 
 def test_a_users_own_module(tmp_path):

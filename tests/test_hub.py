@@ -115,7 +115,12 @@ class Answer(BaseHTTPRequestHandler):
             body, status, headers["X-Error-Code"] = b"", 404, "EntryNotFound"
         elif "/tree/" in path:
             listing = [
-                {"type": "file", "path": key, "size": len(own), "oid": hashlib.sha1(own).hexdigest()}
+                {
+                    "type": "file",
+                    "path": key,
+                    "size": len(own),
+                    "oid": hashlib.sha1(own).hexdigest(),
+                }
                 for key, own in files.items()
             ]
             body = json.dumps(listing).encode()

@@ -51,7 +51,9 @@ def on_gpus(monkeypatch, tmp_path, data):
         counting.QWEN3[model]().save_pretrained(folder := tmp_path / model)
         tiny.make_tokenizer().save_pretrained(folder)
         (folder / "model.safetensors").touch()
-        gpus = tuple(Gpu(n, f"GPU-{n}a", "any", int(gib * GIB), int(gib * GIB)) for n in range(count))
+        gpus = tuple(
+            Gpu(n, f"GPU-{n}a", "any", int(gib * GIB), int(gib * GIB)) for n in range(count)
+        )
         node = Survey(
             gpus=gpus,
             driver_cuda=(12, 8),
@@ -62,7 +64,10 @@ def on_gpus(monkeypatch, tmp_path, data):
         )
         monkeypatch.setattr(plan, "survey", lambda **_: node)
         rows = [{"question": "x" * 200, "answer": "1"}]  # as long as GSM8K's longest
-        given = [f"llm.model={folder}", f"llm.data={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}"]
+        given = [
+            f"llm.model={folder}",
+            f"llm.data={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}",
+        ]
         config = Config.load(recipe, [*given, "checks.skip=disk,reward,cpus", *overrides])
         preflight = examine(config, tmp_path / "run", thorough=False)
         preflight.checklist.require()
@@ -130,5 +135,7 @@ def test_a_run_that_cannot_fit_is_refused_with_settings_that_do(
     choices = re.search(r"it would fit with (.*)", str(refusal.value))[1].split(", or with ")
     assert any(advised in choice for choice in choices)
     for choice in choices:
-        assert not on_gpus(model, gib, *overrides, *choice.split(), **options).checklist.having("warn")
+        assert not on_gpus(model, gib, *overrides, *choice.split(), **options).checklist.having(
+            "warn"
+        )
     on_gpus(model, gib, *overrides, "checks.skip=disk,gpu_memory", **options)

@@ -13,6 +13,7 @@ from headrace import Config, Trainer
 from headrace.cluster.ranks import Ranks, arrange_meeting
 from headrace.llm.learning.batches import Lesson, own_share
 from headrace.llm.learning.learner import GRPOLearner
+from headrace.llm.learning.losses import ppo
 from headrace.llm.types import Completion, Request, Turn
 from injection import ray_with_faults
 
@@ -135,6 +136,19 @@ def test_a_language_model_resumes_on_other_numbers_of_learners(config, tmp_path)
     train("moved", 2, 0)
     train("moved", 4, 2)
     torch.testing.assert_close(train("moved", 6, 0), train("plain", 6, 0), atol=2e-5, rtol=0)
+
+
+def test_learners_that_run_out_of_memory_start_again_with_half_the_budget(config, tmp_path):
+    def loss(tokens):
+        if len(tokens.logprobs) > 40:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        return ppo(tokens)
+
+    llm = {"loss": loss, "micro_batch_tokens": 80, "groups_per_step": 8}
+    with Trainer(config(steps=2, llm=llm, learner={"workers": 2}), tmp_path) as trainer:
+        assert trainer.fit()["step"] == 2
+    (restart,) = tiny.incidents(tmp_path, "restart")
+    assert "with llm.micro_batch_tokens=40 llm.gradient_checkpointing=true" in restart
 
 
 def test_two_ppo_learners_make_the_update_of_one_and_outlive_a_rank(tmp_path):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import tiny
 from headrace import Config, InputError, Trainer
+from headrace.llm.learning.losses import ppo
 from headrace.observe.report.reading import read_run
 from headrace.scoring import score
 
@@ -49,6 +50,27 @@ def test_a_stored_run_is_reported_scored_and_resumed(name, tmp_path):
         counts = [key for key in old if key.endswith(("step", "count"))]
         assert counts
         assert all(torch.equal(old[key], new[key]) for key in counts)
+
+
+@pytest.mark.parametrize("name", ["1/llm", "1/lora"])
+def test_a_stored_run_keeps_the_loss_that_it_began_with(name, tmp_path):
+    def loss(tokens):
+        centres.add("sampler" if tokens.recomputed_logprobs is None else "recomputed")
+        return ppo(tokens)
+
+    def centres_of(out, steps, *overrides):
+        config = Config.load(run / "config.toml", [f"steps={steps}", "llm.loss=ppo", *overrides])
+        config.llm.loss = loss
+        with Trainer(config, out, resume=True) as trainer:
+            centres.clear()  # of the trial before the run
+            trainer.fit()
+        return centres
+
+    run, centres = moved(name, tmp_path), set()
+    assert centres_of(run, 4) == {"sampler"}
+    assert centres_of(run, 6) == {"sampler"}  # from a checkpoint of this release
+    assert centres_of(run, 8, "llm.old_logprobs=recomputed") == {"recomputed"}
+    assert centres_of(tmp_path / "new", 2, f"checkpoint.init_from={run}") == {"recomputed"}
 
 
 def test_a_run_of_a_later_format_is_refused(tmp_path):

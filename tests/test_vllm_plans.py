@@ -10,6 +10,7 @@ import pytest
 
 from headrace import Config, InputError, RunError
 from headrace.cluster.placement import claims
+from headrace.cluster.ranks import nccl_environment
 from headrace.diagnose.survey import Survey
 from headrace.llm.engines.vllm.arguments import arguments, transfer_of
 from headrace.llm.engines.vllm.sender import Client
@@ -36,6 +37,7 @@ def ray():
         (job("gsm8k-8gpu", "rollout.gpus_per_worker=0.5"), "portable"),
         (job("gsm8k-8gpu", "llm.weight_transfer=portable"), "portable"),
         (job("gsm8k", "llm.engine=vllm"), "portable"),
+        (job("gsm8k-gpu", "llm.lora_rank=8"), "portable"),
     ],
 )
 def test_the_transfer_follows_the_layout(config, transfer):
@@ -55,6 +57,20 @@ def test_the_users_arguments_win_except_over_those_that_keep_training_right():
         given("logprobs_mode=raw_logprobs")
     with pytest.raises(InputError, match="is 600 tokens; raise it"):
         given("max_model_len=512")
+
+
+def test_vllm_chooses_its_batch_limits_and_has_room_for_the_adapter():
+    config = job("gsm8k-gpu", "llm.lora_rank=12")
+    given = arguments(config, config.llm, 600, 1, ["q_proj"])
+    assert not {"max_num_seqs", "max_num_batched_tokens"} & given.keys()
+    assert (given["max_lora_rank"], given["lora_target_modules"]) == (16, ["q_proj"])
+
+
+def test_nccl_keeps_to_loopback_where_ray_does_unless_the_user_chose(ray, monkeypatch):
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    assert nccl_environment() == {"NCCL_SOCKET_IFNAME": "lo"}
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "ib0")
+    assert nccl_environment() == {}
 
 
 @pytest.mark.parametrize(

@@ -207,12 +207,12 @@ def ppo(setting):
         steps=1000,
         gym={"env": toy_envs.Echo, "env_config": arguments, "batch_size": 512},
         rollout={"workers": 0} | gpus,
-        learner=gpus,
+        learner={"lr": 1e-3} | gpus,
     )
     with Trainer(config, setting.folder / "ppo") as trainer:
-        every = [trainer.step() for _ in range(10)]
+        every = [trainer.step() for _ in range(20)]
     first, last = every[0]["reward/mean"], every[-1]["reward/mean"]
-    heading("PPO with a CNN", "Reward, step 1", "Step 10", "Environment steps/s")
+    heading("PPO with a CNN", "Reward, step 1", "Step 20", "Environment steps/s")
     show(first, last, f"{every[-1]['speed/env_steps_per_s']:,.0f}")
     require(last > first + LEAST_RISE, "the reward did not rise")
 

@@ -1,5 +1,7 @@
 """The CUDA checks. Every role is local, so they need no Ray."""
 
+import gc
+
 import pytest
 import torch
 
@@ -29,20 +31,42 @@ def test_greedy_output_equals_transformers(model_folder, architecture):
         assert completion.tokens == tiny.greedy(model, prompt, 16)
 
 
+@pytest.mark.parametrize("budget", [2048, 256, 1], ids=["packed", "shared prefix", "lone"])
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "mistral-sliding"])
-def test_the_gradient_equals_the_cpus(model_folder, data, architecture):
+def test_the_gradient_equals_the_cpus(model_folder, data, architecture, budget):
     folder = model_folder(architecture)
     requests = [Request(prompt, 40, 40, 1.0, (0,)) for prompt in PROMPTS]
     results = tiny.generate(tiny.make_engine(folder), requests)
     groups = [tiny.as_group(*pair, [1.0, -1.0] * 20) for pair in zip(PROMPTS, results, strict=True)]
     gradients = []
     for learner in ({}, GPU):
-        config = tiny.make_config(folder, data, llm={"dtype": "float32"}, learner=learner)
+        llm = {"dtype": "float32", "micro_batch_tokens": budget}
+        config = tiny.make_config(folder, data, llm=llm, learner=learner)
         subject = GRPOLearner(config.llm, config.learner)
         subject.prepare(groups)
         subject.accumulate_gradient()
         gradients.append(torch.cat([p.grad.flatten().cpu() for p in subject.model.parameters()]))
     assert (gradients[1] - gradients[0]).norm() < 1e-3 * gradients[0].norm()
+
+
+def test_an_offloaded_optimizer_frees_the_gpu_and_makes_the_same_updates(model_folder, data):
+    (completions,) = tiny.generate(
+        tiny.make_engine(model_folder()), [Request(PROMPTS[0], 2, 8, 1.0, (0,))]
+    )
+    weights, held = [], []
+    for offload in (False, True):
+        llm = {"dtype": "float32", "offload_optimizer": offload}
+        config = tiny.make_config(model_folder(), data, llm=llm, learner=GPU)
+        subject = GRPOLearner(config.llm, config.learner)
+        for _ in range(3):
+            subject.prepare([tiny.as_group(PROMPTS[0], completions, [1.0, -1.0])])
+            subject.train(1e-3)
+        weights.append(torch.cat([p.detach().flatten().cpu() for p in subject.model.parameters()]))
+        held.append(torch.cuda.memory_allocated())
+        del subject
+        gc.collect()
+    assert (weights[0] - weights[1]).abs().mean() < 1e-5
+    assert held[1] < held[0]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 import toy_envs
 from headrace import Config, Trainer, load_policy
+from toy_nets import Recurrent
 
 pytestmark = pytest.mark.gpu
 
@@ -32,6 +33,16 @@ def test_the_masked_job_with_a_gpu_learner(tmp_path):
         assert trainer.fit()["policy/logprob_gap"] < 1e-3
     assert torch.cuda.max_memory_allocated() > 0
     assert (tmp_path / "checkpoints/step-20").is_dir()
+
+
+def test_a_users_lstm_trains_on_the_gpu(tmp_path):
+    config = Config(
+        gym={"env": "CartPole-v1", "model": Recurrent},
+        rollout={"workers": 0},
+        learner={"gpus_per_worker": 1},
+    )
+    with Trainer(config, tmp_path) as trainer:
+        assert trainer.step()["policy/grad_norm"] > 0
 
 
 @pytest.mark.parametrize("acted", [spaces.MultiDiscrete([2, 3]), spaces.Box(-1, 1, (2,))], ids=str)

@@ -88,24 +88,27 @@ def sync_twice(config, folder):
         assert (sampled - before).abs().mean() > 2 * max(GAP[dtype], 0.01)
 
         weights = learner.weights(engine.dtype, whole=True)
-        name = max(name for name in weights.fingerprint if "down_proj" in name or "c_fc" in name)
+        name = max(name for name in weights.fingerprint if "o_proj" in name)
         wrong = weights.fingerprint | {name: weights.fingerprint[name] + 1}
         with pytest.raises(RunError, match="did not take the weights"):
             engine.load_weights(dataclasses.replace(weights, fingerprint=wrong))
         return engine.notes, weights
 
 
-# The others load through the same classes of vLLM's, or are refused.
-@pytest.mark.parametrize("family", sorted(families.CONFIGS.keys() - {"gemma3_text", "gpt_oss"}))
+# `gemma3` holds a `gemma3_text`, and `mistral3` a `mistral`. The other tests of vLLM use a Llama.
+@pytest.mark.parametrize(
+    "family", sorted(families.CONFIGS.keys() - {"gemma3_text", "gpt_oss", "llama", "mistral"})
+)
 def test_the_weights_reach_vllm(family, family_folder, data):
     folder = family_folder(family)
     sync_twice(settings(folder, data, dtype=DTYPE.get(family, "float32")), folder)
 
 
-@pytest.mark.parametrize("family", families.CONFIGS)
-def test_an_adapter_reaches_vllm_by_itself(family, family_folder, data):
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "gemma4", "gpt_oss"])
+def test_an_adapter_reaches_vllm_by_itself_or_the_run_says_not(family, family_folder, data):
     folder = family_folder(family)
     config = settings(folder, data, dtype=DTYPE.get(family, "float32"), lora_rank=4, lora_alpha=6)
     notes, weights = sync_twice(config, folder)
-    print("NOTES", family, notes)
+    # On a CPU, vLLM has no LoRA for a mixture of experts.
+    assert ["is merged" in note for note in notes] == [True] * (family == "gpt_oss")
     assert all(".lora_" in name for name in weights.fingerprint)

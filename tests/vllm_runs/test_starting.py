@@ -40,9 +40,11 @@ def engine_as_for_ipc(config):
 
     workload, build = workload_of(config), AsyncLLM.from_engine_args
     workload.vllm_arguments["weight_transfer_config"] = {"backend": "ipc"}
-    with mock.patch.object(AsyncLLM, "from_engine_args", side_effect=without_transfer) as built:
-        with closing(workload.rollout_factory()()) as rollout:
-            yield rollout.engine, built.call_args
+    with (
+        mock.patch.object(AsyncLLM, "from_engine_args", side_effect=without_transfer) as built,
+        closing(workload.rollout_factory()()) as rollout,
+    ):
+        yield rollout.engine, built.call_args
 
 
 @pytest.mark.timeout(180)

@@ -25,7 +25,9 @@ class Extension:
 
         model, dtype = self.model_runner.get_model(), self.model_config.dtype
         stacks = [each for each in model.modules() if hasattr(each, "w2_weight")]
-        packed = {each: fingerprint(each.w2_weight, dtype) for each in stacks if each.w2_weight.is_cpu}
+        packed = {
+            each: fingerprint(each.w2_weight, dtype) for each in stacks if each.w2_weight.is_cpu
+        }
         # `model.load_weights` alone fails on weights that a kernel has rearranged.
         self.reload_weights(weights_iterator=tensors())
         # The CPU's kernel for experts rearranges its weights only at the start, and would go on
