@@ -17,6 +17,7 @@ CALLS = (
     "<call>{{ c.function.name }} {{ ARGUMENTS }}</call>{% endfor %}"
 )
 TURNS = (
+    "{# The developer of this template knows no such role. #}"
     "{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}"
     "{% for m in messages %}[{{ m.role }}]CONTENT" + CALLS + "[end]{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{{ mood }}{% endif %}"

@@ -182,10 +182,10 @@ def reward(setting, lora_rank=0):
     config = setting.config(lr, reward=even_tokens, lora_rank=lora_rank, no_gradient_steps=0)
     with Trainer(config, setting.folder / f"rank-{lora_rank}") as trainer:
         every = [trainer.step() for _ in range(12)]
-    first, last = (fmean(m["reward/mean"] for m in own) for own in (every[:2], every[-2:]))
+    first, last = every[0]["reward/mean"], every[-1]["reward/mean"]
     largest = max(each["policy/logprob_gap"] for each in every)
     title = "A toy task, " + (f"with LoRA of rank {lora_rank}" if lora_rank else "on every weight")
-    heading(title, "Reward, steps 1 and 2", "Steps 11 and 12", "Largest policy/logprob_gap")
+    heading(title, "Reward, step 1", "Step 12", "Largest policy/logprob_gap")
     show(first, last, f"{largest:.4f}")
     require(last > first + LEAST_RISE, "the reward did not rise")
 

@@ -7,6 +7,7 @@ shape of conversation is first rendered with markers for its texts, in one form 
 import functools
 import itertools
 import json
+import re
 from typing import Any, NamedTuple
 
 import jinja2
@@ -14,6 +15,7 @@ import jinja2
 from headrace.llm.types import Message
 
 _SHAPES_REMEMBERED = 4096
+_DEVELOPER = re.compile(r"""['"]developer\\?['"]""")  # as a role, and not as a word in a sentence
 
 Shape = tuple[tuple[str, bool, int], ...]
 """Of each message: its role, whether it has text, and its number of tool calls."""
@@ -30,7 +32,7 @@ class Template:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._knows_developer = "developer" in str(tokenizer.chat_template)
+        self._knows_developer = bool(_DEVELOPER.search(str(tokenizer.chat_template)))
         self._form_for = functools.lru_cache(_SHAPES_REMEMBERED)(self._find_form)
 
     def render(self, messages: list[Message], options: dict[str, Any]) -> str:

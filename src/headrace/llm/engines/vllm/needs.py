@@ -15,7 +15,8 @@ def check_node(node: Survey) -> Iterator[Check]:
     if found is None or release(found) < _OLDEST:
         has = f"{node.node} has {found or 'none'}"
         fix = (
-            "install Headrace's vllm extra there (pip install '.[vllm]'), or set llm.engine=native"
+            "install Headrace's vllm extra there (pip install -c constraints-vllm.txt '.[vllm]'), "
+            "or set llm.engine=native"
         )
         yield Check(
             "versions",
