@@ -2,6 +2,7 @@ import hashlib
 import json
 import shutil
 import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -99,7 +100,7 @@ class Hub(ThreadingHTTPServer):
 
     def __init__(self, commits):
         super().__init__(("127.0.0.1", 0), Answer)
-        self.commits, self.main, self.broken = commits, min(commits), None
+        self.commits, self.main, self.broken, self.is_mirror = commits, min(commits), None, False
 
 
 class Answer(BaseHTTPRequestHandler):
@@ -112,7 +113,8 @@ class Answer(BaseHTTPRequestHandler):
             body, status = files[name], 403 if name == hub.broken else 200
             headers["ETag"] = hashlib.sha1(body).hexdigest()
         elif "/resolve/" in path or "additional_chat_templates" in path:
-            body, status, headers["X-Error-Code"] = b"", 404, "EntryNotFound"
+            body, status = b"", 404
+            headers = {} if hub.is_mirror else headers | {"X-Error-Code": "EntryNotFound"}
         elif "/tree/" in path:
             listing = [
                 {
@@ -169,6 +171,27 @@ def test_a_resume_and_an_export_keep_the_commit_after_main_has_moved(
     assert [each.name for each in tmp_path.glob("cache/*/snapshots/*")] == ["a" * 40]
     exported, first = (tiny.load_model(each) for each in (tmp_path / "out", model_folder()))
     torch.testing.assert_close(exported.state_dict(), first.state_dict(), atol=1e-2, rtol=0)
+
+
+def test_a_model_with_no_template_loads_through_a_mirror_and_then_with_no_network(
+    hub, model_folder, tmp_path
+):
+    raw = shutil.copytree(model_folder(), tmp_path / "raw")
+    (raw / "chat_template.jinja").unlink()
+    hub.commits["a" * 40], hub.is_mirror = raw, True
+    script = """if True:
+        import sys
+        from headrace.llm.hub import ModelSource
+        for _ in sys.stdin:
+            print(ModelSource("org/name").pinned().about().tokenizer.chat_template, flush=True)
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as child:
+        print(file=child.stdin, flush=True)
+        assert child.stdout.readline() == "None\n"
+        hub.shutdown()
+        hub.server_close()
+        assert child.communicate("\n")[0] == "None\n"
 
 
 @pytest.mark.parametrize("name", ["chat_template.jinja", "generation_config.json"])

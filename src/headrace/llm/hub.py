@@ -27,6 +27,7 @@ _log = logging.getLogger(__name__)
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _DEQUANTISED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
+_TEMPLATE = "chat_template.jinja"
 _FIRST_WITH_BFLOAT16 = (8, 0)
 
 
@@ -101,9 +102,11 @@ class ModelSource:
 
     def tokenizer(self) -> Any:
         # transformers takes a file that it could not get for one that does not exist.
-        for name in ("tokenizer_config.json", "chat_template.jinja"):
-            self.file(name)
+        self.file("tokenizer_config.json")
+        self.file(_TEMPLATE, ask=False)
         tokenizer = self._load(_read_tokenizer, "tokenizer")
+        if not tokenizer.chat_template and self.file(_TEMPLATE):
+            tokenizer = self._load(_read_tokenizer, "tokenizer")
         if not tokenizer.chat_template and is_multimodal(self.config()):
             with self._explained("chat template"):
                 if processors := self.file("chat_template.json"):
@@ -120,12 +123,12 @@ class ModelSource:
         lists = [ids if isinstance(ids, list | tuple) else [ids] for ids in declared]
         return frozenset(token for ids in lists for token in ids if token is not None)
 
-    def file(self, name: str) -> Path | None:
+    def file(self, name: str, *, ask: bool = True) -> Path | None:
         """None if the model has no such file. A failure to download it is an error."""
         if self.is_folder:
             return path if (path := Path(self.name, name)).is_file() else None
         with self._explained(name):
-            return hub_files.download(self.name, self.revision, name)
+            return hub_files.download(self.name, self.revision, name, ask=ask)
 
     def model(self, dtype: torch.dtype | None, device: torch.device, *, auto: Any = None) -> Model:
         """In evaluation mode: dropout would set the learner's logprobs apart from the sampler's.
