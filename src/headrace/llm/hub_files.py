@@ -5,7 +5,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 _log = logging.getLogger(__name__)
 
