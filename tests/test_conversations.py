@@ -161,3 +161,15 @@ def test_a_template_with_no_tools_gets_them_as_text(prompts, tmp_path):
     assert json.dumps(SCHEMA) in found
     assert '{"name": "look", "arguments": {"at": "sky"}}' in found
     assert "<tool_response>blue</tool_response>" in found
+
+
+def test_tools_that_are_written_as_text_keep_their_letters(prompts, tmp_path):
+    called = CALLED | {"function_call": FUNCTION | {"arguments": {"at": "Zürich"}}}
+    row = {
+        "prompt": [ASKED, called, {"role": "tool", "content": "blue"}],
+        "tools": [SCHEMA | {"description": "天気"}],
+    }
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    (shown,) = prompts(tiny.write_rows(tmp_path / "rows.jsonl", [row]), template)
+    assert '"description": "天気"' in shown
+    assert '{"at": "Zürich"}' in shown

@@ -136,7 +136,7 @@ class Chat:
 
     def _explained(self, messages: list[Message]) -> list[Message]:
         """With the tools, their calls and their results written out as text."""
-        listing = "\n".join(json.dumps(tool["function"]) for tool in self._tools)
+        listing = "\n".join(_written(tool) for tool in self._tools)
         system = [each["content"] for each in messages[:1] if each["role"] in _INSTRUCTING]
         told = "\n\n".join([*system, _HOW_TO_CALL.format(tools=listing)])
         plain = [{"role": "system", "content": told}]
@@ -146,7 +146,7 @@ class Chat:
                     "role": "user",
                     "content": f"<tool_response>{each['content']}</tool_response>",
                 }
-            elif calls := [json.dumps(call["function"]) for call in each.get("tool_calls", ())]:
+            elif calls := [_written(call) for call in each.get("tool_calls", ())]:
                 written = "".join(f"<tool_call>{call}</tool_call>" for call in calls)
                 each = {"role": each["role"], "content": each["content"] + written}
             plain.append(each)
@@ -171,3 +171,7 @@ class Chat:
             return False
         is_listed = self._tools[0]["function"]["name"] in answered
         return is_listed and "31415" in answered and ("probe", {"x": 1}) in find_calls(written)
+
+
+def _written(tool_or_call: dict[str, Any]) -> str:
+    return json.dumps(tool_or_call["function"], ensure_ascii=False)
