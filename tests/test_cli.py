@@ -5,6 +5,7 @@ import pty
 import signal
 import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -114,3 +115,27 @@ def test_an_interrupted_run_saves_and_leaves_nothing_running(
     assert (tmp_path / f"run/checkpoints/step-{last}").is_dir()
     _, alive = psutil.wait_procs(family, timeout=20)
     assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+
+
+INTERRUPTED_IN_A_FINALISER = """
+import signal, sys, time
+from headrace import cli
+
+class Finalised:
+    def __del__(self):
+        signal.raise_signal(int(sys.argv[1]))
+
+def work(**_):
+    Finalised()
+    for _ in range(1000):
+        time.sleep(0.01)
+
+cli.app = work
+cli.main()
+"""
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, -2), (signal.SIGTERM, 143)])
+def test_an_interrupt_that_arrives_in_a_finaliser_is_not_lost(number, status):
+    command = [sys.executable, "-c", INTERRUPTED_IN_A_FINALISER, str(int(number))]
+    assert subprocess.run(command, capture_output=True).returncode == status

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import threading
 from importlib.metadata import version
 from typing import Annotated
 
@@ -16,6 +17,8 @@ from headrace.cli.why import why
 from headrace.diagnose.failure import RunError
 from headrace.diagnose.redact import redact
 from headrace.errors import InputError
+
+_AFTER_THE_FINALISER_S = 0.05
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -46,9 +49,21 @@ def headrace(
     """Reinforcement learning on Ray."""
 
 
+def _repeat_a_lost_interrupt(dropped: "sys.UnraisableHookArgs") -> None:
+    """Python drops what a signal handler raises while a finaliser is running."""
+    error = dropped.exc_value
+    is_sigterm = isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM
+    if is_sigterm or isinstance(error, KeyboardInterrupt):
+        number = signal.SIGTERM if is_sigterm else signal.SIGINT
+        threading.Timer(_AFTER_THE_FINALISER_S, signal.raise_signal, [number]).start()
+    else:
+        sys.__unraisablehook__(dropped)
+
+
 def main() -> None:
     # Unwind as Ctrl-C does, so that the run saves and its processes stop.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    sys.unraisablehook = _repeat_a_lost_interrupt
     try:
         app(prog_name="headrace")
     except InputError as error:
