@@ -25,7 +25,7 @@ LOCAL = {"max_staleness": 0, "reward_processes": 0}
 
 def table():
     """The docs' row for each `model_type`."""
-    page = (Path(__file__).parent.parent / "docs/models.md").read_text()
+    page = (Path(__file__).parent.parent / "docs/models.md").read_text().split("\n## ")[0]
     header, _, *rows = (line.strip("| ").split(" | ") for line in re.findall(r"(?m)^\|.*", page))
     rows = [dict(zip(header, row, strict=True)) for row in rows]
     return {kind: row for row in rows for kind in re.findall(r"`(\w+)`", row["`model_type`"])}

@@ -102,6 +102,16 @@ def test_sampled_ids_are_kept_unless_the_template_rewrites_them():
         assert tokenizer.decode(context) == f"<s>u:hi\na:{expected}\nu:so\na:"
 
 
+def test_a_template_may_forget_earlier_turns_but_not_the_newest_reply():
+    subject = chat("{% for m in messages[-1:] if m.role == 'user' %}{{ m.content }}{% endfor %}")
+    talk = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ab"}]
+    turn = Turn(subject.context(talk[:1], None), Completion([tiny.EOS]))
+    context = subject.context([*talk, {"role": "user", "content": "so"}], turn)
+    assert tiny.make_tokenizer().decode(context) == "so"
+    with pytest.raises(ValueError, match="leaves out message 3, of the role 'judge'"):
+        subject.context([*talk, {"role": "judge", "content": "so"}], turn)
+
+
 @pytest.mark.parametrize(
     ("llm", "turns"),
     [

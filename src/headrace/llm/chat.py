@@ -94,7 +94,9 @@ class Chat:
         plain = normalised(messages)
         if last and opening and plain[opening - 1]["role"] == "assistant":
             plain[opening - 1]["content"] += plain.pop(opening)["content"]  # it was continued
-        text = self._template.render(*self._prepared(plain, is_prompt=last is None))
+        plain, options = self._prepared(plain, is_prompt=last is None)
+        replies = [number for number, each in enumerate(plain, 1) if each["role"] == "assistant"]
+        text = self._template.render(plain, options, max(replies, default=0) if last else 0)
         sampled = last.context + last.completion.tokens if last else []
         for kept in filter(None, [sampled, sampled[:-1]]):  # the template may end a turn otherwise
             if text.startswith(known := self._decode(kept)):

@@ -35,17 +35,23 @@ class Template:
         self._knows_developer = bool(_DEVELOPER.search(str(tokenizer.chat_template)))
         self._form_for = functools.lru_cache(_SHAPES_REMEMBERED)(self._find_form)
 
-    def render(self, messages: list[Message], options: dict[str, Any]) -> str:
-        return self.apply(self.fitted(messages, options), options)
+    def render(self, messages: list[Message], options: dict[str, Any], history: int = 0) -> str:
+        return self.apply(self.fitted(messages, options, history), options)
 
-    def fitted(self, messages: list[Message], options: dict[str, Any]) -> list[Message]:
-        """In the form in which the template shows them whole."""
+    def fitted(
+        self, messages: list[Message], options: dict[str, Any], history: int = 0
+    ) -> list[Message]:
+        """In the form in which the template shows them whole.
+
+        The model has seen the first `history` of them, so the template may leave those out.
+        """
         if not self._knows_developer:  # the API's newer name for the same role
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         shape = tuple(
             (m["role"], bool(m["content"]), len(m.get("tool_calls", ()))) for m in messages
         )
-        return _in_form(messages, self._form_for(shape, json.dumps(options, default=str)))
+        form = self._form_for(shape, json.dumps(options, default=str), history)
+        return _in_form(messages, form)
 
     def apply(self, messages: list[Message], options: dict[str, Any]) -> str:
         """With the messages as they are."""
@@ -56,22 +62,27 @@ class Template:
             raise ValueError(f"the model's chat template refuses it: {error}") from None
         return text
 
-    def _find_form(self, shape: Shape, options: str) -> _Form:
+    def _find_form(self, shape: Shape, options: str, history: int) -> _Form:
         messages, markers = _marked(shape)
-        problems = []
+        problems, forgetful = [], {}
         for form in itertools.starmap(_Form, itertools.product([False, True], repeat=3)):
             try:
                 text = self.apply(_in_form(messages, form), json.loads(options))
             except ValueError as refusal:
                 problems.append(str(refusal))
                 continue
-            dropped = [what for marker, what in markers.items() if marker not in text]
+            dropped = [part for marker, part in markers.items() if marker not in text]
             if not dropped:
                 return form
-            problems.append(
-                f"the model's chat template leaves out {dropped[0]}; "
-                "rewrite the conversation without that, or choose another model"
-            )
+            if unseen := [what for number, what in dropped if number > history]:
+                problems.append(
+                    f"the model's chat template leaves out {unseen[0]}; "
+                    "rewrite the conversation without that, or choose another model"
+                )
+            else:
+                forgetful[form] = len(dropped)
+        if forgetful:
+            return min(forgetful, key=forgetful.__getitem__)
         raise ValueError(problems[0])
 
 
@@ -94,15 +105,17 @@ def _in_form(messages: list[Message], form: _Form) -> list[Message]:
     return changed
 
 
-def _marked(shape: Shape) -> tuple[list[Message], dict[str, str]]:
-    """A conversation of that shape, and what each marker that must appear stands for."""
-    markers: dict[str, str] = {}
+def _marked(shape: Shape) -> tuple[list[Message], dict[str, tuple[int, str]]]:
+    """A conversation of that shape; and for each marker, its message and what it stands for."""
+    markers: dict[str, tuple[int, str]] = {}
+    messages: list[Message] = []
 
     def marker(what: str) -> str:
-        markers[made := f"73{len(markers):05}37"] = what  # also a call id that Mistral accepts
+        made = f"73{len(markers):05}37"  # also a call id that Mistral accepts
+        markers[made] = len(messages) + 1, what
         return made
 
-    messages, open_calls = [], []
+    open_calls = []
     for number, (role, has_text, calls) in enumerate(shape, 1):
         message: Message = {"role": role, "content": ""}
         if has_text:  # beside a call it is reasoning, which a template may drop on purpose
