@@ -5,6 +5,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # idle threads would spin on the other tests' core
+os.environ["TUNE_DISABLE_SIGINT_HANDLER"] = "1"  # Tune would leave its handler to later tests
 
 import pytest
 from hypothesis import settings
