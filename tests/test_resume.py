@@ -173,7 +173,7 @@ def test_the_best_step_is_kept_through_a_resume(tmp_path):
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_a_new_run_starts_from_a_checkpoints_weights(config, data, tmp_path, lora_rank):
     common = {"eval": {"every": 3, "data": data, "samples": 4}, "steps": 3}
-    common["rollout"] = {"max_staleness": 0}  # an asynchronous run can end on its first reward
+    common["rollout"] = {"max_staleness": 0}  # otherwise the rewards can tie by chance
     fit(config(llm={"lora_rank": lora_rank}, learner={"lr": 2e-2}, **common), tmp_path / "a")
     fit(config(checkpoint={"init_from": tmp_path / "a"}, **common), tmp_path / "b")
     a, b = (tiny.read_rows(tmp_path / name / "metrics.jsonl") for name in "ab")
