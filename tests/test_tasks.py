@@ -1,6 +1,9 @@
 """Several rewards, episodes of several turns, and tools."""
 
+import gc
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -131,15 +134,46 @@ def test_an_episode_ends_at_each_limit_and_is_closed(config, tmp_path, llm, turn
     assert (tmp_path / "closed").read_text() == "." * 8
 
 
+def worker_in_mid_episode(config, folder, groups, **rollout):
+    llm = {"env": f"{TASKS}:Endless", "env_config": {"folder": str(folder)}, "group_size": 2}
+    llm["engine_args"] = {"max_num_seqs": 2}
+    workload = workload_of(config(llm=llm, rollout=rollout, checks={"skip": "env"}))
+    worker = workload.rollout_factory()()
+    worker.submit({number: workload.task(number) for number in range(groups)})
+    while not worker.engine.busy:
+        worker.advance()
+    return worker
+
+
 def test_open_episodes_are_bounded_and_are_closed_with_the_worker(config, tmp_path):
-    llm = {"env": f"{TASKS}:Endless", "env_config": {"folder": str(tmp_path)}, "group_size": 2}
-    settings = config(llm=llm | {"engine_args": {"max_num_seqs": 2}}, checks={"skip": "env"})
-    workload = workload_of(settings)
-    with closing(workload.rollout_factory()()) as rollout:
-        rollout.submit({number: workload.task(number) for number in range(9)})
-        while not rollout.engine.busy:
-            rollout.advance()
+    worker_in_mid_episode(config, tmp_path, groups=9).close()
     assert (tmp_path / "closed").read_text() == "." * 4
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+def test_a_cancelled_groups_episodes_are_closed_at_once(config, tmp_path, processes):
+    closed = tmp_path / "closed"
+    closed.touch()
+    with closing(worker_in_mid_episode(config, tmp_path, 2, reward_processes=processes)) as worker:
+        worker.cancel([0])
+        deadline = time.monotonic() + 60
+        while len(closed.read_text()) < 2 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert closed.read_text() == ".."
+    assert closed.read_text() == "." * 4
+
+
+def test_collecting_unfinished_episodes_submits_no_work(config, tmp_path, monkeypatch):
+    """The collector may run inside any executor's `submit`, where a second one would deadlock."""
+    submitted = []
+    gc.disable()
+    try:
+        worker_in_mid_episode(config, tmp_path, groups=2).close()
+        monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *call: submitted.append(call))
+        gc.collect()
+    finally:
+        gc.enable()
+    assert submitted == []
 
 
 def test_a_trl_reward_gets_none_for_a_field_that_a_row_lacks_and_accuracy_has_no_weight(

@@ -1,14 +1,14 @@
 """Playing and scoring one group's episodes.
 
 Each is a generator that yields the future it waits for, so that a worker runs thousands on one
-thread, between the engine's steps.
+thread, between the engine's steps. One is cancelled by throwing `CancelledError` into it.
 """
 
 import itertools
 import time
 from collections.abc import Callable, Generator
 from concurrent import futures
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -124,7 +124,6 @@ class Player:
 
         # One seed for the group: its episodes are compared, so they must start alike.
         seed = int(np.random.default_rng(request.seed).integers(1 << 30))
-        reply: Reply | Cause = Reply()
         try:
             reply = yield from move(row=problem.row, seed=seed)
             if isinstance(reply, Reply) and reply.messages:
@@ -149,9 +148,13 @@ class Player:
                 if isinstance(reply, Reply):
                     episode.messages += reply.messages
                     earned += reply.reward
-        finally:
-            if not (isinstance(reply, Reply) and reply.done):
-                host.submit_if_open(Move(number))
+        # Not `finally`, which the garbage collector also runs. It may do so inside another
+        # executor's `submit`, and all executors share one lock.
+        except CancelledError:
+            host.submit(Move(number))
+            raise
+        if not (isinstance(reply, Reply) and reply.done):
+            host.submit(Move(number))
         if isinstance(reply, Cause) or ENV in self._rules.reward_names:
             episode.scores[ENV] = reply if isinstance(reply, Cause) else earned
         if self._rules.rewards.specs and not episode.has_failed:

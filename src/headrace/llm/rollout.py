@@ -7,7 +7,7 @@ import queue
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -125,7 +125,8 @@ class LLMRollout:
             for steps, awaited in job.waiting.items():
                 if awaited:
                     awaited.cancel()
-                steps.close()
+                with contextlib.suppress(CancelledError):
+                    steps.throw(CancelledError())
         self._start_more()
 
     def load_weights(self, weights: Weights) -> None:

@@ -1,6 +1,5 @@
 """Calls to the user's code, beside generation."""
 
-import contextlib
 import copy
 import math
 import threading
@@ -41,10 +40,6 @@ class Pool:
             done.set_result(self._in_place(copy.deepcopy(request)))  # as a process gets a copy
         self.seconds_in_place += time.perf_counter() - began
         return done
-
-    def submit_if_open(self, request: Any) -> None:
-        with contextlib.suppress(RuntimeError):
-            self.submit(request)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
