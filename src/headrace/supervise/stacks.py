@@ -1,11 +1,14 @@
 """Where another process is, in Python terms."""
 
 import contextlib
+import faulthandler
 import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -18,27 +21,61 @@ _PLUMBING = re.compile(
     r"headrace[/\\](?:cluster|supervise|cli|llm.calls)|threading\.py|contextlib\.py|<frozen"
 )
 _DEBUGGER = re.compile(r"[/\\]r?[bp]db\.py|pydevd|debugpy")
+_POLL_S = 0.1
 _ANSWER_S = 0.5
 _SPY_S = 2
 _SHOWN = 6
 
 
+def answer_stack_requests(file: Path) -> threading.Event:
+    """Start the thread that answers `ask_for_stack`. It ends once the returned event is set."""
+    stop, request = threading.Event(), _request_for(file)
+    dump = file.open("ab")  # now, since a stuck process may have run out of descriptors
+
+    def serve() -> None:
+        with dump:
+            while not stop.wait(_POLL_S):
+                if request.exists():
+                    faulthandler.dump_traceback(dump)
+                    request.unlink(missing_ok=True)
+
+    threading.Thread(target=serve, name="stacks", daemon=True).start()
+    return stop
+
+
 def ask_for_stack(pid: int, file: Path, thread: int | None = None) -> str | None:
-    """Have the process's fault handler write to `file`; it needs no interpreter lock."""
-    if STACK_SIGNAL is None:
-        return None
+    """Have a process write its threads' stacks to `file`, and return one of them.
+
+    A signal's handler reads frames without the interpreter lock, and can crash the process if a
+    thread changes them meanwhile. So the signal is sent only if the process's own thread does not
+    answer, which means that something holds the lock and no frame is changing.
+    """
     with contextlib.suppress(OSError, psutil.Error):
-        start = written = file.stat().st_size
-        psutil.Process(pid).send_signal(STACK_SIGNAL)
-        deadline = time.monotonic() + _ANSWER_S
-        while time.monotonic() < deadline:
-            time.sleep(0.05)
-            if start < written == (written := file.stat().st_size):
-                break
+        process, request, start = psutil.Process(pid), _request_for(file), file.stat().st_size
+        if process.status() == psutil.STATUS_STOPPED:  # it would get the signal as it continues
+            return None
+        request.touch()
+        if not _comes_true(lambda: not request.exists()):
+            request.unlink(missing_ok=True)
+            if STACK_SIGNAL:
+                process.send_signal(STACK_SIGNAL)
+                _comes_true(lambda: file.stat().st_size > start)
+                time.sleep(_POLL_S)  # for the rest of the dump
         with file.open(errors="replace") as dump:
             dump.seek(start)
             return thread_stack(dump.read(), thread)
     return None
+
+
+def _request_for(file: Path) -> Path:
+    return file.with_name(f"{file.name}.requested")
+
+
+def _comes_true(condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + _ANSWER_S
+    while not (is_true := condition()) and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+    return is_true
 
 
 def thread_stack(dump: str, thread: int | None = None) -> str | None:

@@ -28,6 +28,7 @@ from headrace.posix import (
 )
 from headrace.supervise import pulse
 from headrace.supervise.output import captured
+from headrace.supervise.stacks import answer_stack_requests
 from headrace.supervise.station import Station
 
 _watched: list["Ward"] = []
@@ -50,6 +51,7 @@ class Ward:
         self._signals: list[int] = []
         self._pid = os.getpid()
         self.station.create()
+        self._stop_answering = answer_stack_requests(self.station.stacks)
         orders = {"role": role, "pid": self._pid, "station": str(folder), "log": str(log)}
         # Unmarked, so that it outlives a clean-up by the warden of whoever started Ray.
         env = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_CHILD_OF")}
@@ -80,6 +82,7 @@ class Ward:
     def close(self) -> None:
         atexit.unregister(self.close)
         if os.getpid() == self._pid:
+            self._stop_answering.set()
             with contextlib.suppress(OSError):
                 self.station.closed.touch()
 

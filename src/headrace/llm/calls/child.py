@@ -5,10 +5,12 @@ import os
 import pickle
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 from headrace.errors import InputError
 from headrace.posix import STACK_SIGNAL, die_with_parent, dump_stacks_on
+from headrace.supervise.stacks import answer_stack_requests
 
 
 def serve() -> None:
@@ -23,8 +25,9 @@ def serve() -> None:
         outbox.flush()
 
     sys.path[:], make, timeout_s, stack_path = pickle.load(inbox)
-    stacks = os.open(stack_path, os.O_WRONLY)
+    stacks = os.open(stack_path, os.O_WRONLY | os.O_APPEND)
     faulthandler.enable(stacks)
+    answer_stack_requests(Path(stack_path))
     if STACK_SIGNAL:
         dump_stacks_on(STACK_SIGNAL, stacks)
     try:
