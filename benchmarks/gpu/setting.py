@@ -1,12 +1,10 @@
 """The device and the random model that the parts of `make gpu-check` share."""
 
 import contextlib
-import resource
 import statistics
 import time
 from pathlib import Path
 
-import psutil
 import torch
 import transformers as tf
 
@@ -14,6 +12,23 @@ import counting
 import tiny
 from headrace.llm.learning.learner import GRPOLearner
 from headrace.llm.types import Completion
+
+
+class LimitedBytes(counting.LiveBytes):
+    """A limit on the CPU's tensors alone, as a GPU has.
+
+    A limit on the process could instead refuse oneDNN the memory for a kernel, after which it
+    makes no more of them.
+    """
+
+    def __init__(self, limit):
+        super().__init__()
+        self._limit = limit
+
+    def add(self, tensor):
+        super().add(tensor)
+        if self.now > self._limit:
+            torch.empty(1 << 60, dtype=torch.uint8)  # raises the allocator's own error
 
 
 class Setting:
@@ -104,20 +119,16 @@ class Setting:
 
     @contextlib.contextmanager
     def memory_limit(self, more):
-        """The allocator itself refuses what goes `more` bytes beyond what is held now."""
+        """The allocator refuses tensors that go `more` bytes beyond what is held now."""
         if self.on_cpu:
-            before = resource.getrlimit(resource.RLIMIT_AS)
-            limit = psutil.Process().memory_info().vms + more
-            resource.setrlimit(resource.RLIMIT_AS, (limit, before[1]))
-        else:
-            torch.cuda.empty_cache()
-            total = torch.cuda.mem_get_info()[1]
-            share = (torch.cuda.memory_reserved() + more) / total
-            torch.cuda.set_per_process_memory_fraction(min(share, 1.0))
+            with LimitedBytes(more):
+                yield
+            return
+        torch.cuda.empty_cache()
+        total = torch.cuda.mem_get_info()[1]
+        share = (torch.cuda.memory_reserved() + more) / total
+        torch.cuda.set_per_process_memory_fraction(min(share, 1.0))
         try:
             yield
         finally:
-            if self.on_cpu:
-                resource.setrlimit(resource.RLIMIT_AS, before)
-            else:
-                torch.cuda.set_per_process_memory_fraction(1.0)
+            torch.cuda.set_per_process_memory_fraction(1.0)
