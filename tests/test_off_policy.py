@@ -108,7 +108,7 @@ def test_gspos_first_minibatch_is_not_clipped_and_later_ones_can_be(config, mode
 
 def test_minibatches_are_updates_in_turn_against_the_steps_first_logprobs(config, model_folder):
     groups = mismatched(model_folder(), [0.3, -0.2])
-    learner, metrics = trained(config, groups, 1e-3, minibatches=2)
+    learner, metrics = trained(config, groups, 1e-3, minibatches=2, clip=0.01)
 
     model, start = tiny.load_model(model_folder()), tiny.load_model(model_folder())
     optimizer, clipped = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0), []
@@ -118,14 +118,15 @@ def test_minibatches_are_updates_in_turn_against_the_steps_first_logprobs(config
             tokens, sampler = turn.completion.tokens, torch.tensor(turn.completion.logprobs)
             old = tiny.naive_logprobs(start, prompt, tokens, 1).detach()
             ratio = (tiny.naive_logprobs(model, prompt, tokens, 1) - old).exp()
-            objective = torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+            objective = torch.min(ratio * advantage, ratio.clamp(0.99, 1.01) * advantage)
             clipped += (objective != ratio * advantage).tolist()
             losses.append(-(old - sampler).exp() * objective)
         torch.cat(losses).mean().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    torch.testing.assert_close(learner.model.state_dict(), model.state_dict(), atol=5e-5, rtol=0)
+    tiny.assert_same_update(learner.model.state_dict(), model.state_dict(), model_folder())
+    assert any(clipped)  # or the loss would not depend on which logprobs are the old ones
     assert metrics["policy/clipfrac"] == pytest.approx(fmean(clipped))
     assert metrics["policy/logprob_gap"] == pytest.approx(0.25, abs=1e-4)
 

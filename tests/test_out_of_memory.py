@@ -57,9 +57,7 @@ def test_the_budget_halves_until_it_fits_and_the_update_is_the_same(config, grou
     assert "llm.micro_batch_tokens=100." in update.incidents["out_of_memory"]
     for name in ("policy/grad_norm", "policy/entropy", "policy/loss"):
         assert update.metrics[name] == pytest.approx(expected.metrics[name], abs=1e-4)
-    torch.testing.assert_close(
-        short.model.state_dict(), plain.model.state_dict(), atol=1e-4, rtol=0
-    )
+    tiny.assert_same_update(short.model.state_dict(), plain.model.state_dict(), config().llm.model)
     assert "out_of_memory" not in step(short, groups).incidents
 
 

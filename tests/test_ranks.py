@@ -135,7 +135,7 @@ def test_a_language_model_resumes_on_other_numbers_of_learners(config, tmp_path)
 
     train("moved", 2, 0)
     train("moved", 4, 2)
-    torch.testing.assert_close(train("moved", 6, 0), train("plain", 6, 0), atol=2e-5, rtol=0)
+    tiny.assert_same_update(train("moved", 6, 0), train("plain", 6, 0), config().llm.model)
 
 
 def test_learners_that_run_out_of_memory_start_again_with_half_the_budget(config, tmp_path):

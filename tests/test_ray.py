@@ -90,7 +90,7 @@ def test_any_layout_makes_the_same_update(config, tmp_path, rollout, learner):
             assert trainer.fit()["policy/logprob_gap"] < 1e-3
             return load_file(trainer.save() / "model/model.safetensors")
 
-    torch.testing.assert_close(run("ray", rollout, learner), run("local", 0, 0), atol=1e-4, rtol=0)
+    tiny.assert_same_update(run("ray", rollout, learner), run("local", 0, 0), config().llm.model)
     assert (tmp_path / "ray/logs/learner-0.0.log").exists()
     if rollout:
         assert "scoring in" in (tmp_path / "ray/logs/rollout-0.0.log").read_text()

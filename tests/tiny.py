@@ -114,6 +114,19 @@ def load_model(folder, device="cpu", dtype=torch.float32):
     return tf.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
 
 
+def assert_same_update(found, expected, folder):
+    """Two state dicts have moved alike from the model in `folder`, to within 1% of the distance.
+
+    Single weights cannot be compared: Adam turns a gradient that is only rounding into a real step.
+    """
+    assert found.keys() == expected.keys()
+    start, found, expected = (
+        torch.cat([weights[name].flatten() for name in expected])
+        for weights in (load_model(folder).state_dict(), found, expected)
+    )
+    assert torch.dist(found, expected) < 0.01 * torch.dist(start, expected)
+
+
 def make_engine(folder, *, stop=(EOS,), strings=(), device="cpu", dtype=torch.float32, **args):
     stopping = Stopping(frozenset(stop), strings, make_tokenizer())
     source = ModelSource(folder)
