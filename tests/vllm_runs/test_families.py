@@ -104,6 +104,12 @@ def test_the_weights_reach_vllm(family, family_folder, data):
     sync_twice(settings(folder, data, dtype=DTYPE.get(family, "float32")), folder)
 
 
+def test_latent_attention_syncs_in_bfloat16_too(family_folder, data):
+    # On a CPU with AMX, vLLM's own choice of kernel fails in another way for each dtype.
+    folder = family_folder("deepseek_v3")
+    sync_twice(settings(folder, data, dtype="bfloat16"), folder)
+
+
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "gemma4", "gpt_oss"])
 def test_an_adapter_reaches_vllm_by_itself_or_the_run_says_not(family, family_folder, data):
     folder = family_folder(family)

@@ -142,4 +142,5 @@ def test_our_client_and_source_have_what_vllm_asks_of_them(vllm):
 def test_the_gpu_recipes_give_only_arguments_that_vllm_has(vllm, recipe):
     config = Config.load(recipe, ["llm.data=rows.jsonl", "llm.lora_rank=8"])
     given = arguments(config, config.llm, 600, 0)
-    assert {*given, *EngineArgs.model_fields} <= set(vllm("EngineArgs"))
+    at_start = {"attention_backend", "attention_config"}
+    assert {*given, *at_start, *EngineArgs.model_fields} <= set(vllm("EngineArgs"))

@@ -65,6 +65,8 @@ def start(arguments: dict[str, Any], gpus: float, stack: ExitStack) -> Any:
         arguments = {"dtype": dtype} | arguments
         if arguments.get("enable_lora") and not _takes_adapters(AsyncEngineArgs(**arguments), gpus):
             arguments["enable_lora"] = False
+        if not gpus and _needs_reference_attention(AsyncEngineArgs(**arguments)):
+            arguments["attention_backend"] = "CPU_MLA"
         # With no context that it knows, vLLM takes small batches on every GPU.
         llm = AsyncLLM.from_engine_args(
             AsyncEngineArgs(**arguments), usage_context=UsageContext.LLM_CLASS
@@ -96,6 +98,15 @@ def _takes_adapters(arguments: Any, gpus: float) -> bool:
     model = arguments.create_model_config()
     # With any adapter, vLLM computes experts with Triton's kernels, which need a GPU.
     return bool(supports_lora(get_model_cls(model)) and (gpus or not model.is_moe))
+
+
+def _needs_reference_attention(arguments: Any) -> bool:
+    """On a CPU with AMX, vLLM would take another kernel for latent attention.
+
+    That one has no float32, and computes with copies of the weights that cannot be verified.
+    """
+    chosen = arguments.attention_backend or arguments.attention_config.backend
+    return bool(not chosen and arguments.create_model_config().use_mla)
 
 
 @contextmanager
