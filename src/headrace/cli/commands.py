@@ -1,53 +1,20 @@
-"""The subcommands. Each only parses its arguments, calls the library and prints.
-
-They import the library inside their functions, so that `--help` and `why` start at once.
-"""
+"""The subcommands that train, export and diagnose."""
 
 import json
 import sys
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from headrace.cli.common import AsJson, Checkpoint, Overrides, app, say
 from headrace.core.streams import make_standard_streams_lenient
 from headrace.errors import InputError
 from headrace.recipes import recipes
 
 if TYPE_CHECKING:
     from headrace.config import Config
-
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[section.key=value ...]", help="Settings to change, such as seed=1."),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-_CHECKPOINT_HELP = "A checkpoint, or a run directory to use its newest checkpoint."
-Checkpoint = Annotated[str, typer.Argument(metavar="RUN_DIR|CHECKPOINT", help=_CHECKPOINT_HELP)]
-
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"headrace {version('headrace')}")
-        raise typer.Exit
-
-
-@app.callback()
-def headrace(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """Reinforcement learning on Ray."""
 
 
 @app.command()
@@ -116,10 +83,10 @@ def _dry_run(config: "Config", out: Path) -> None:
     from headrace.preflight.job import examine
 
     config = resolved(config)
-    _say(to_toml(config))
+    say(to_toml(config))
     preflight = examine(config, out.absolute(), thorough=False)
     if preflight.plan:
-        _say("".join(f"\n# {line}" for line in ["placement", *preflight.plan.lines()]) + "\n")
+        say("".join(f"\n# {line}" for line in ["placement", *preflight.plan.lines()]) + "\n")
     for note in preflight.notes():
         print(f"note: {note}", file=sys.stderr)
     preflight.checklist.require()
@@ -151,9 +118,9 @@ def doctor(
     if as_json:
         print(json.dumps({"checks": [asdict(check) for check in checklist.checks]}, indent=2))
     else:
-        _say("".join(f"{check}\n" for check in checklist.checks))
+        say("".join(f"{check}\n" for check in checklist.checks))
         summary = f"{failed} failed, {warned} warned" if failed or warned else "no problem found"
-        _say(f"\n{summary}\n")
+        say(f"\n{summary}\n")
     raise typer.Exit(2 if failed else 0)
 
 
@@ -175,7 +142,7 @@ def why(
         print("note: this reads the latest Ray session; - reads standard input", file=sys.stderr)
 
     failure = logs.why(source)
-    _say(failure.to_json() if as_json else f"{failure}\n")
+    say(failure.to_json() if as_json else f"{failure}\n")
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -207,55 +174,6 @@ def watch(
 
 
 @app.command()
-def report(
-    folder: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run, live or ended.")],
-    as_json: AsJson = False,
-) -> None:
-    """Say what limits a run's speed and what to change. Also writes report.html and trace.json."""
-    from headrace.analysis.report.page import write_page
-    from headrace.analysis.report.reading import read_run
-    from headrace.analysis.report.trace import write_trace
-
-    run = read_run(folder.expanduser().resolve())
-    if as_json:
-        print(json.dumps(asdict(run.verdict), indent=2))
-    else:
-        _say("".join(f"{part}\n\n" for part in (run.failure, run.verdict) if part))
-    try:
-        page, trace = write_page(run), write_trace(run.folder)
-    except OSError as error:
-        problem = f"cannot write the report in {run.folder}: {error}"
-        if not as_json:
-            raise InputError(problem) from None
-        print(f"note: {problem}", file=sys.stderr)
-    if not as_json:
-        _say(f"report  {page}\ntrace   {trace}\n")
-
-
-@app.command("eval")
-def evaluate(path: Checkpoint, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Evaluate a checkpoint.
-
-    Overrides, such as eval.episodes=100, change the evaluation's settings.
-    """
-    from headrace.evaluate import score
-    from headrace.telemetry.jsonl import finite
-
-    checkpoint, metrics = score(path, overrides or [])
-    if as_json:
-        print(json.dumps({"checkpoint": str(checkpoint), **finite(metrics)}))
-        return
-    print(f"{'checkpoint':<16} {checkpoint}")
-    for name, value in metrics.items():
-        label = name.removeprefix("eval/").replace("_", " ")
-        if f"{name}_low" in metrics:
-            low, high = metrics[f"{name}_low"], metrics[f"{name}_high"]
-            print(f"{label:<16} {value:.3f}  (95%: {low:.3f} to {high:.3f})")
-        elif not name.endswith(("_low", "_high")) or name.rpartition("_")[0] not in metrics:
-            print(f"{label:<16} {value:g}")
-
-
-@app.command()
 def export(
     path: Checkpoint,
     destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new folder to write to.")],
@@ -278,9 +196,3 @@ def export(
     require_versions(["torch", "transformers", "huggingface-hub", "peft"], by="export")
     exporting.export(saved, destination, adapter=adapter, base=base)
     print(f"checkpoint  {saved.folder}\nexported    {destination}")
-
-
-def _say(text: str) -> None:
-    """Write to stdout, replacing any character that its encoding lacks."""
-    encoding = sys.stdout.encoding
-    sys.stdout.write(text.encode(encoding, "replace").decode(encoding))

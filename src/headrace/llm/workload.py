@@ -18,6 +18,7 @@ from headrace.diagnose.failure import RunError
 from headrace.diagnose.redact import redact
 from headrace.errors import InputError
 from headrace.llm import metrics, resume
+from headrace.llm.accuracy import accuracy_metrics
 from headrace.llm.algorithms.losses import load_loss
 from headrace.llm.data.prompts import Chat, Prompts
 from headrace.llm.early_stop import EarlyStop, failed_rewards
@@ -85,7 +86,7 @@ class LLMWorkload:
         self.replace_zero_variance = llm.sample_full_batch
         self.blank_record: dict[str, Any] = {"completions": [], "finish_reasons": []}
         self.env_vars = hub_credentials()
-        self._config, self._model, self._scoring = config, model, inputs.scoring
+        self._config, self._model, self.scoring = config, model, inputs.scoring
         # Workers get the user's code only in serialised form, as part of the `ScoringSpec`.
         resolved = {
             "revision": model.source.revision,
@@ -101,7 +102,7 @@ class LLMWorkload:
             "revision": llm.revision,
             "commit": model.source.revision,
         }
-        self._chat = chat = Chat(model.tokenizer, llm, inputs.scoring.tools)
+        self.chat = chat = Chat(model.tokenizer, llm, inputs.scoring.tools)
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         context = context if context and context > 0 else None
         if llm.has_turns:
@@ -173,7 +174,7 @@ class LLMWorkload:
             LLMRolloutWorker,
             self._llm,
             self._config.rollout,
-            self._scoring,
+            self.scoring,
             stop_tokens=self._model.stop_tokens,
             warn_s=self._config.deadlines.warn_s,
             vllm_arguments=self.vllm_arguments,
@@ -237,7 +238,7 @@ class LLMWorkload:
             raise RunError(failed_rewards(groups))
         return {
             "eval/rows": len(groups),
-            **metrics.accuracy_metrics(groups, self._config.eval.pass_reward),
+            **accuracy_metrics(groups, self._config.eval.pass_reward),
             **metrics.reward_metrics(groups, "eval/reward_", "eval/rewards/"),
             **metrics.length_metrics(groups, "eval/"),
         }
@@ -262,7 +263,7 @@ class LLMWorkload:
         request = Request(
             prompt, samples, llm.max_new_tokens, temperature, seed, top_p=llm.top_p, top_k=llm.top_k
         )
-        return PromptTask(request, row, self._chat.opening(row[llm.prompt_key]), self._max_tokens)
+        return PromptTask(request, row, self.chat.opening(row[llm.prompt_key]), self._max_tokens)
 
 
 def _require_updatable(llm: LLMConfig, model: ModelInfo) -> None:

@@ -21,6 +21,7 @@ from headrace.loop.evaluation import Evaluator
 from headrace.loop.hosts import TimedLearner, TimedRollout
 from headrace.loop.launcher import WorkerLauncher
 from headrace.loop.saving import Saver
+from headrace.loop.update import Update
 from headrace.loop.weight_sync import WeightSync
 from headrace.loop.workers import Workers
 from headrace.telemetry.events import Phase, Record
@@ -73,6 +74,7 @@ class Loop:
         stack.callback(self._record_final_usage)
         self.buffer = buffer = RolloutBuffer(context, self._schedule, self._weights, cores)
         stack.callback(buffer.close)
+        self._update = Update(context, workers.learners, buffer)
         self._evaluator = Evaluator(context, workers, buffer, cores)
         self.saver = Saver(context, resume_from, workers.learners, buffer, self._metrics)
         stack.callback(self.saver.close)
@@ -158,22 +160,11 @@ class Loop:
         self._step_began = clock.now()
 
     def _train(self, batch: list[Group], step: int) -> Metrics:
-        context, learners, buffer = self._context, self.workers.learners, self.buffer
-        lr = context.config.learner.lr_at(step, context.config.steps)
         try:
-            with context.phase(Phase.CONVERT_TO_TRAINING_INPUT, step):
-                buffer.generate_until(learners.call(TimedLearner.prepare, batch))
-            with context.phase(Phase.RUN_TRAINING, step) as about:
-                ranks = buffer.generate_until(learners.call(TimedLearner.train, lr))
-                about["cpu"] = sum(seconds for _, seconds in ranks)
+            return self._update.run(batch, step)
         except Exception:
-            if learners.healthy:  # it may have failed before it changed any weight
-                self._is_mid_update = any(learners.call(TimedLearner.update_began).result())
+            self._is_mid_update = self._update.may_have_changed_weights()
             raise
-        result = ranks[0][0]
-        for name, message in result.incidents.items():
-            context.events.incident(name, f"step {step}: {message}", learners.workers[0].name)
-        return {**result.metrics, "policy/lr": lr, "restarts": context.restart_count}
 
     def _is_due(self, every: int) -> bool:
         version = self._context.version

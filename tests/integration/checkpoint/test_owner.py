@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from headrace import InputError, Trainer, load_policy
 from headrace.checkpoint import owner
-from headrace.cli.commands import app
+from headrace.cli import app
 from toy_runs import cartpole, contents, fit, steps_of
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.llm.metrics import pass_at, wilson
+from headrace.analysis.intervals import pass_at, wilson
 
 
 def test_pass_at_k_and_its_interval():

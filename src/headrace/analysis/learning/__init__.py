@@ -1,0 +1,1 @@
+"""Whether a run is learning, and if not, why."""

@@ -1,0 +1,1 @@
+"""`headrace probe`: whether a job is worth training, found without training it."""

@@ -1,0 +1,1 @@
+"""`headrace replay`: running one step's update again."""
