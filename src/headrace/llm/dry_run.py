@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from headrace.checks.check import Check, plural
 from headrace.diagnose.failure import Cause
 from headrace.llm.envs.server import EnvRequest, EnvServer, EpisodePlan
-from headrace.llm.rewards.loading import RewardPlan, Rewards, Sample, Score, Scoring
+from headrace.llm.rewards.loading import RewardPlan, Rewards, Sample, Scoring
 from headrace.llm.types import Row
 from headrace.sandbox.child import giving_up
 from headrace.sandbox.pool import NotPicklable, run_once
@@ -50,10 +50,10 @@ def try_reward(
     return Check("reward", "fail" if certain else "warn", summary, fix)
 
 
-def _score(plan: RewardPlan, samples: list[Sample], wait_s: float) -> list[Score]:
+def _score(plan: RewardPlan, samples: list[Sample], wait_s: float) -> list[float | Cause | None]:
     """Score samples until one does not fail. None stands for a call that has not returned."""
     rewards = Rewards(plan)
-    results: list[Score] = []
+    results: list[float | Cause | None] = []
     for sample in samples:
         with giving_up(wait_s, [*results, None]):
             (scores,) = rewards(Scoring([sample]))

@@ -9,18 +9,27 @@ from headrace.core.types import Group, Metrics
 
 
 def reward_metrics(groups: Sequence[Group], prefix: str, parts_prefix: str) -> Metrics:
+    """Summarise the rewards. A mean of no values is NaN, which the log writes as null.
+
+    Only training gets `reward/correct`, since an evaluation reports its accuracy instead.
+    """
     rewards = [reward for group in groups for reward in group.rewards]
     scored = [reward for reward in rewards if reward is not None]
     parts: dict[str, list[float]] = defaultdict(list)
     for group in groups:
-        for name, values in group.record.get("reward_parts", {}).items():
+        columns = group.record.get("reward_parts", {}) | group.record.get("reward_numbers", {})
+        for name, values in columns.items():
             parts[name] += [value for value in values if value is not None]
-    return {
-        f"{prefix}mean": fmean(scored),
-        f"{prefix}std": pstdev(scored),
+    metrics = {
+        f"{prefix}mean": fmean(scored or [math.nan]),
+        f"{prefix}std": pstdev(scored) if scored else math.nan,
         f"{prefix}failed": len(rewards) - len(scored),
         **{f"{parts_prefix}{name}": fmean(part or [math.nan]) for name, part in parts.items()},
     }
+    judged = [c for group in groups for c in group.record.get("correct", ()) if c is not None]
+    if judged and not prefix.startswith("eval/"):
+        metrics[f"{prefix}correct"] = fmean(judged)
+    return metrics
 
 
 def length_metrics(groups: Sequence[Group], prefix: str) -> Metrics:

@@ -57,6 +57,18 @@ class PromptTask:
     """The most tokens that an episode's context and its next completion may have together."""
 
 
+@dataclass(frozen=True)
+class RewardResult:
+    """What one reward gave one episode. A reward that returns a number gives only `score`."""
+
+    score: float
+    correct: bool | None = None
+    """Whether the answer is right, whatever its score. None if the reward does not say."""
+    reason: str | None = None
+    numbers: dict[str, float] = field(default_factory=dict)
+    """The reward's own measurements. They are logged, and never trained on."""
+
+
 @dataclass
 class Turn:
     """One completion, with the exact tokens that it was sampled from."""
@@ -80,7 +92,7 @@ class Trajectory:
     """How many of the messages make up the prompt."""
     finish_reason: FinishReason | None = None
     """Is "length" if any turn was truncated, or if the episode ran out of tokens or time."""
-    scores: dict[str, float | Cause | None] = field(default_factory=dict)
+    scores: dict[str, RewardResult | Cause | None] = field(default_factory=dict)
     """What each reward function, and the environment, gave the episode."""
     reward: float | None = None
     """The weighted sum of the scores, or None if one of them failed."""

@@ -11,7 +11,8 @@ from headrace.diagnose.failure import Cause, shorten
 from headrace.errors import InputError
 from headrace.llm import limits
 from headrace.llm.envs import skyrl
-from headrace.llm.types import Message, Row
+from headrace.llm.rewards.results import as_result
+from headrace.llm.types import Message, RewardResult, Row
 from headrace.log import ignoring
 from headrace.sandbox.child import Service
 from headrace.sandbox.user_code import Spec, as_input_error, deserialize, load_callable, serialize
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 EVERY = -1
 """The episode id that stands for all episodes, in a request that closes them."""
 _LONGEST_ROLE = 100
+_NO_REWARD = RewardResult(0.0)
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class StepResult:
     """An environment's answer: its messages, the turn's reward, and whether the episode ended."""
 
     messages: list[Message] = field(default_factory=list)
-    reward: float = 0.0
+    reward: RewardResult = _NO_REWARD
     done: bool = False
     is_cut: bool = False
     """Whether the messages were too long for any episode, and so have been shortened."""
@@ -136,12 +138,14 @@ class EnvServer:
         if not (isinstance(result, tuple | list) and len(result) == 3):
             shown = limits.excerpt(result)
             raise TypeError(f"step() should return (messages, reward, done), not {shown}")
-        reward = limits.as_reward(result[1], "step() gave the reward")
+        reward = as_result(result[1], "step() gave the reward")
         if isinstance(reward, Cause):
             return reward
         return self._result(result[0], reward, bool(result[2]))
 
-    def _result(self, given: Any, reward: float = 0.0, done: bool = False) -> StepResult:
+    def _result(
+        self, given: Any, reward: RewardResult = _NO_REWARD, done: bool = False
+    ) -> StepResult:
         """Check the environment's messages, and cut them before they leave this process."""
         kept, room = [], self._longest_reply
         for message in _messages(given):

@@ -18,7 +18,8 @@ from headrace.diagnose.failure import Cause
 from headrace.errors import InputError, suggest
 from headrace.llm.limits import LARGEST_REWARD, USER_ERRORS, as_reward, cause_of, excerpt
 from headrace.llm.rewards.builtin import BUILTINS, has_format
-from headrace.llm.types import FinishReason, Message, Row
+from headrace.llm.rewards.results import as_result
+from headrace.llm.types import FinishReason, Message, RewardResult, Row
 from headrace.sandbox.child import Service
 from headrace.sandbox.user_code import Spec, as_input_error, deserialize, load_callable, serialize
 
@@ -36,8 +37,8 @@ _TRL_NAMES = {
     "log_extra",
 }
 
-Score = float | Cause | None
-"""A finite number, a failure, or None, which in TRL means "does not apply to this row"."""
+Score = RewardResult | Cause | None
+"""A result, a failure, or None, which in TRL means "does not apply to this row"."""
 Scores = dict[str, Score]
 """One sample's scores, by the name of the reward."""
 
@@ -91,7 +92,11 @@ class RewardPlan:
         weights = dict(zip(self.specs, self.weights, strict=False))
         if failed := [score for score in scores.values() if isinstance(score, Cause)]:
             return failed[0]
-        parts = [weights.get(k, 1) * v for k, v in scores.items() if isinstance(v, float)]
+        parts = [
+            weights.get(name, 1) * result.score
+            for name, result in scores.items()
+            if isinstance(result, RewardResult)
+        ]
         if not parts:
             return Cause("ValueError", "every reward returned None")
         return as_reward(sum(parts), "the weighted rewards add up to")
@@ -241,12 +246,12 @@ class _Reward:
 
     def _checked(self, results: list[Any], count: int) -> list[Score]:
         if not self._is_batch:
-            return [as_reward(result) for result in results]
+            return [as_result(result) for result in results]
         (values,) = results
         values = values.tolist() if hasattr(values, "tolist") else values
         if isinstance(values, list | tuple) and len(values) == count:
-            return [None if _is_absent(value) else as_reward(value) for value in values]
-        message = f"the reward returned {excerpt(values)}, not a list of {count} numbers"
+            return [None if _is_absent(value) else as_result(value) for value in values]
+        message = f"the reward returned {excerpt(values)}, not a list of {count} numbers or dicts"
         return [values if isinstance(values, Cause) else Cause("ValueError", message)] * count
 
 

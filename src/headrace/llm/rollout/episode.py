@@ -22,11 +22,12 @@ from headrace.core import clock
 from headrace.diagnose.failure import Cause
 from headrace.llm.data.prompts import Chat
 from headrace.llm.envs.server import EVERY, EnvRequest, StepResult
-from headrace.llm.limits import as_reward, cause_of
+from headrace.llm.limits import cause_of
 from headrace.llm.preflight import ScoringSpec
 from headrace.llm.rewards.loading import ENV, Sample, Scores, Scoring
+from headrace.llm.rewards.results import episode_result
 from headrace.llm.rollout.event_loop import SteppedLoop, outside_any_loop
-from headrace.llm.types import PromptTask, Request, Trajectory, Turn
+from headrace.llm.types import PromptTask, Request, RewardResult, Trajectory, Turn
 from headrace.sandbox.pool import ProcessPool
 
 _CLOSE_TIMEOUT_S = 1
@@ -119,6 +120,7 @@ class EpisodeRunner:
 
         # The episodes of a group are compared, so their environments all get the same seed.
         env_seed = int(np.random.default_rng(task.request.seed).integers(1 << 30))
+        earned: list[RewardResult] = []
         try:
             reply: StepResult | Cause = await call_env(row=task.row, seed=env_seed)
             if isinstance(reply, StepResult) and reply.messages:
@@ -144,7 +146,8 @@ class EpisodeRunner:
                 reply = await call_env(message=message)
                 if isinstance(reply, StepResult):
                     trajectory.messages += reply.messages
-                    turn.reward = reply.reward
+                    turn.reward = reply.reward.score
+                    earned.append(reply.reward)
                     if reply.is_cut and not reply.done:  # no further turn could fit
                         trajectory.finish_reason = "length"
                         break
@@ -156,8 +159,7 @@ class EpisodeRunner:
         if isinstance(reply, Cause):
             trajectory.scores[ENV] = reply
         elif ENV in self._spec.reward_names:
-            earned = sum(turn.reward for turn in trajectory.turns)
-            trajectory.scores[ENV] = as_reward(earned, "the rewards from step() add up to")
+            trajectory.scores[ENV] = episode_result(earned)
 
     def _context(self, trajectory: Trajectory, task: PromptTask) -> list[int]:
         last, limit = trajectory.turns[-1] if trajectory.turns else None, task.max_episode_tokens

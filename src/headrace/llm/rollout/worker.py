@@ -18,20 +18,20 @@ from headrace.config.rollout import RolloutConfig
 from headrace.core import clock
 from headrace.core.schedule import Outcome
 from headrace.core.types import Group, Task
-from headrace.diagnose.failure import Cause, shorten
+from headrace.diagnose.failure import Cause
 from headrace.errors import InputError
 from headrace.llm import algorithms
-from headrace.llm.data.messages import shown
 from headrace.llm.data.prompts import Chat
 from headrace.llm.engines.native.engine import NativeEngine
 from headrace.llm.engines.protocol import Engine, StopConditions
 from headrace.llm.engines.vllm.engine import VllmEngine
-from headrace.llm.limits import LONGEST_EXCERPT, cause_of, valid_text
+from headrace.llm.limits import cause_of
 from headrace.llm.model.loading import ModelSource, compute_dtype
 from headrace.llm.model.lora import add_adapter
 from headrace.llm.model.parts import Model
 from headrace.llm.preflight import ScoringSpec
 from headrace.llm.rollout.episode import EpisodeRunner, OpenGroup
+from headrace.llm.rollout.records import GroupRecorder
 from headrace.llm.types import Completion, PromptTask, Request, Trajectory, Turn
 from headrace.runtime.devices import pick_device
 from headrace.runtime.weights import Weights
@@ -39,8 +39,6 @@ from headrace.telemetry.events import Span
 from headrace.watchdog import heartbeat
 
 _WAIT_S = 0.01  # short, because calls from the driver wait behind it
-_PROMPT_CHARACTERS_RECORDED = 1000
-_UNSEEN_MESSAGES_RECORDED = 16
 _OPEN_EPISODES_PER_SEQUENCE = 2
 
 
@@ -72,6 +70,7 @@ class LLMRolloutWorker:
             self.engine = NativeEngine(load, stopping, llm.engine_args, shares_device=shares_device)
         self.dtype, self.notes = self.engine.dtype, self.engine.notes
         self._runner = EpisodeRunner(llm, rollout, spec, chat, warn_s)
+        self._recorder = GroupRecorder(spec)
         self._loop = self._runner.loop
         self._version = 0
         self._queued: dict[int, PromptTask] = {}
@@ -198,7 +197,8 @@ class LLMRolloutWorker:
         totals = [self._spec.rewards.total(trajectory.scores) for trajectory in trajectories]
         for trajectory, total in zip(trajectories, totals, strict=True):
             trajectory.reward = None if isinstance(total, Cause) else total
-        errors = [total for total in totals if isinstance(total, Cause)]
+        causes = [total if isinstance(total, Cause) else None for total in totals]
+        errors = list(filter(None, causes))
         outcome = Outcome.FAILED if errors else Outcome.ZERO_VARIANCE
         if len(trajectories) - len(errors) >= self._algorithm.min_rewards:
             try:
@@ -216,7 +216,7 @@ class LLMRolloutWorker:
             oldest_version=min(versions, default=group.version),
             rewards=[trajectory.reward for trajectory in trajectories],
             payload=trajectories,
-            record=self._record(trajectories),
+            record=self._recorder.record(trajectories, causes),
             spans=[
                 Span("generate", group.began, group.last_completion_at - group.began),
                 Span("reward", group.last_completion_at, time.time() - group.last_completion_at),
@@ -231,33 +231,6 @@ class LLMRolloutWorker:
                 process_start=sum(pool.seconds_to_start for pool in pools),
             ),
         )
-
-    def _record(self, group: list[Trajectory]) -> dict[str, Any]:
-        """Return the group's fields in `groups.jsonl`."""
-        prompt = group[0].messages[group[0].prompt_messages - 1]
-        record: dict[str, Any] = {
-            "prompt": valid_text(shorten(shown(prompt), _PROMPT_CHARACTERS_RECORDED)),
-            "completions": [trajectory.last_text for trajectory in group],
-            "finish_reasons": [trajectory.finish_reason for trajectory in group],
-        }
-        if len(names := self._spec.reward_names) > 1 or self._spec.rewards.weights:
-            scores = [{} if t.reward is None else t.scores for t in group]
-            record["reward_parts"] = {name: [s.get(name) for s in scores] for name in names}
-        if self._spec.episodes:
-            record["messages"] = [_recorded_messages(trajectory) for trajectory in group]
-        return record
-
-
-def _recorded_messages(trajectory: Trajectory) -> list[dict[str, str]]:
-    """The messages after the prompt. What follows the last turn is shortened.
-
-    The rest has been in the model's context, which bounds its length.
-    """
-    replies = trajectory.messages[trajectory.prompt_messages :]
-    recorded = [{"role": m["role"], "content": str(m["content"])} for m in replies]
-    seen = max((n for n, m in enumerate(recorded, 1) if m["role"] == "assistant"), default=0)
-    recorded, unseen = recorded[:seen], recorded[seen : seen + _UNSEEN_MESSAGES_RECORDED]
-    return recorded + [m | {"content": shorten(m["content"], LONGEST_EXCERPT)} for m in unseen]
 
 
 def _load_model(source: ModelSource, llm: LLMConfig, gpus: float) -> Model:
