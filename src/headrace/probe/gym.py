@@ -1,0 +1,225 @@
+"""Probing a Gymnasium job: what a random policy earns and observes, and what a step costs."""
+
+import math
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import cast
+
+import numpy as np
+from gymnasium import spaces
+
+from headrace.analysis.learning.finding import Finding
+from headrace.checks.check import Checklist, plural
+from headrace.config import Config
+from headrace.config.gym import GymConfig
+from headrace.core import clock
+from headrace.core.protocols import Workload
+from headrace.diagnose.failure import RunError
+from headrace.gym.envs.codec import Array, Observations, SpaceCodec
+from headrace.gym.envs.preflight import check_env
+from headrace.gym.envs.vector import make_envs
+from headrace.gym.rollout.runner import EnvRunner
+from headrace.gym.rollout.sampler import Sampler
+from headrace.gym.types import Fragment
+from headrace.gym.workload import GymWorkload
+from headrace.probe.gym_scales import Scale, report_scales
+from headrace.probe.report import ProbeReport, progress
+from headrace.probe.step import PartOfStep, peak_memory, report_step, run_tasks
+from headrace.runtime.cpus import compute_cores
+from headrace.watchdog import heartbeat
+from headrace.watchdog.state import Deadline
+from headrace.watchdog.watched import DeadlineExceeded, WatchedProcess
+
+_STEPS, _EPISODES = 20_000, 100  # play goes on until it has both, and rewards that vary
+_MOST_STEPS, _PLAY_S = 300_000, 20
+_FEWEST_STEPS = 1_000  # on which to say that the reward never varies
+_FEWEST_EPISODES = 10  # on which to say that the return never varies
+_STEP_S = 30
+
+
+class _RandomSampler:
+    """Draws uniformly among the legal actions. An unbounded action is drawn from a normal."""
+
+    def __init__(self, codec: SpaceCodec, seed: int) -> None:
+        self._codec, self._rng = codec, np.random.default_rng(seed)
+        codec.action_space.seed(seed)
+
+    def act(
+        self, observations: Observations, masks: Array | None, *, deterministic: bool
+    ) -> tuple[Array, Array]:
+        codec, count = self._codec, len(observations[0])
+        if isinstance(codec.action_space, spaces.Box):
+            actions = np.array([codec.action_space.sample() for _ in range(count)])
+        else:
+            draws = self._rng.random((count, codec.outputs)) + (0 if masks is None else masks)
+            parts = np.split(draws, np.cumsum(codec.choices)[:-1], axis=1)
+            actions = np.stack([part.argmax(1) for part in parts], axis=1)
+        return actions, np.zeros(count)
+
+
+@dataclass
+class _Play:
+    """What a random policy has seen so far."""
+
+    observations: list[Scale]
+    """One for each leaf of the observation space."""
+    rewards: Scale = field(default_factory=Scale)
+    discounted: Scale = field(default_factory=Scale)
+    rewarded_steps: int = 0
+    episodes: list[tuple[float, int]] = field(default_factory=list)
+    seconds: float = 0.0
+
+    def add(self, fragment: Fragment) -> None:
+        if len(fragment.rewards):  # a step that only resets its environments has none
+            for scale, rows in zip(self.observations, fragment.observations, strict=True):
+                scale.add(rows)
+            self.rewards.add(fragment.rewards)
+            self.discounted.add(fragment.discounted_returns)
+            self.rewarded_steps += int(np.count_nonzero(fragment.rewards))
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether some actions did better than others. A constant reward may add up differently."""
+        if len({total for total, _ in self.episodes}) > 1:
+            return True
+        return self.rewards.high > self.rewards.low and len(self.episodes) < _FEWEST_EPISODES
+
+    @property
+    def is_enough(self) -> bool:
+        steps = self.rewards.count
+        is_clear = steps >= _STEPS and len(self.episodes) >= _EPISODES and self.has_signal
+        return is_clear or steps >= _MOST_STEPS or self.seconds >= _PLAY_S
+
+
+def probe_gym(config: Config, workload: Workload, report: ProbeReport) -> None:
+    gym, checklist = config.gym, Checklist(["env"])
+    assert gym is not None
+    assert isinstance(workload, GymWorkload)
+    env = check_env(config, gym, checklist)
+    checklist.require()
+    assert env is not None
+    progress("playing a random policy")
+    with _watched(config):
+        with closing(make_envs(env, gym.envs_per_worker)) as envs:
+            runner = EnvRunner(envs, cast(Sampler, _RandomSampler(env.codec, config.seed)))
+            play = _play(runner, gym, config.seed)
+        _report_returns(report, play, envs.count)
+        report_scales(report, gym, env.codec, play.observations, play.rewards, play.discounted)
+        _judge_signal(report, play)
+        _measure_step(report, config, workload, gym.batch_size * play.seconds / play.rewards.count)
+    if config.checkpoint.init_from:
+        report.notes.append("the weights in checkpoint.init_from may earn what this policy did not")
+
+
+@contextmanager
+def _watched(config: Config) -> Iterator[None]:
+    """Environments run in this process, so only a watchdog can end or explain one that hangs."""
+    limits = config.rollout.call_timeout_s, config.deadlines.warn_s
+    deadline = Deadline.under("in an environment", "rollout.call_timeout_s", *limits)
+    own_folder = Path(tempfile.mkdtemp(prefix="headrace-driver-"))  # the watchdog removes this
+    with tempfile.TemporaryDirectory(prefix="headrace-", ignore_cleanup_errors=True) as folder:
+        process = WatchedProcess("driver", own_folder, Path(folder, "log"), Path(folder, "failure"))
+        try:
+            with closing(process), process.watched(), heartbeat.deadline(deadline):
+                yield
+        except DeadlineExceeded as hang:
+            raise RunError(hang.failure) from None
+
+
+def _play(runner: EnvRunner, gym: GymConfig, seed: int) -> _Play:
+    """Collect fragments that grow while they are quick, so that the time is checked often."""
+    play, steps = _Play([Scale() for _ in runner.envs.codec.leaves]), 1
+    runner.reset(seed)
+    while not play.is_enough:
+        began, collecting = clock.now(), runner.collect(steps, gym.gamma, complete=False)
+        try:
+            while True:
+                next(collecting)
+        except StopIteration as finished:
+            seconds = clock.now() - began
+            play.add(finished.value)
+        play.episodes += runner.pop_episodes()
+        play.seconds += seconds
+        steps = min(2 * steps, gym.batch_size) if seconds < 1 else steps
+    return play
+
+
+def _report_returns(report: ProbeReport, play: _Play, envs: int) -> None:
+    steps, count = play.rewards.count, len(play.episodes)
+    played = f"{plural(steps, 'step')} of a random policy, and {plural(count, 'whole episode')}"
+    report.add("played", played, env_steps=steps, episodes=count)
+    if not count:
+        text = f"unknown: no episode ended in {steps // envs:,} steps of each environment"
+        report.add("return", text, random_return=None)
+        report.notes.append(
+            "if the environment has no time limit, training logs no reward/mean, and each "
+            "evaluation runs to eval.max_episode_steps; gymnasium.wrappers.TimeLimit adds one"
+        )
+    else:
+        returns, lengths = zip(*play.episodes, strict=True)
+        found = {"mean": fmean(returns), "std": pstdev(returns)}
+        found |= {"min": min(returns), "max": max(returns), "length_mean": fmean(lengths)}
+        text = (
+            "{mean:.4g} (std {std:.3g}, from {min:.4g} to {max:.4g}), in {length_mean:,.0f} steps"
+        )
+        report.add("return", text.format(**found), random_return=found)
+        if len(set(lengths)) > 1 and sum(lengths) < steps / 2:
+            report.notes.append("the return leaves out long episodes, which had not ended")
+    seen = play.rewarded_steps
+    text = f"yes, on {seen:,} of {steps:,} steps" if seen else "never"
+    report.add("reward seen", text, reward_seen=seen > 0, rewarded_steps=seen)
+
+
+def _judge_signal(report: ProbeReport, play: _Play) -> None:
+    rewards = play.rewards
+    if play.has_signal:
+        return
+    if rewards.count < _FEWEST_STEPS:
+        report.doubt = f"the reward did not vary, but only {rewards.count:,} steps were played"
+        return
+    if not play.rewarded_steps:
+        summary = "a random policy never saw a reward"
+    elif rewards.high == rewards.low:
+        summary = f"the reward never varied: it was {rewards.low:g} on every step"
+    else:
+        summary = f"the return never varied: it was {play.episodes[0][0]:g} in every episode"
+    evidence = f"{plural(rewards.count, 'step')} and {plural(len(play.episodes), 'episode')}"
+    fix = "reward progress toward the goal, or start some episodes nearer to it"
+    report.findings.append(Finding("too_hard", 0, summary, fix, [evidence]))
+
+
+def _measure_step(
+    report: ProbeReport, config: Config, workload: GymWorkload, expected_s: float
+) -> None:
+    """Time a real step, unless its environment steps are expected to take too long."""
+    rollouts = PartOfStep(expected_s, "estimated from the random policy's speed")
+    update = peak = None
+    if expected_s < _STEP_S:
+        progress("timing a step")
+        deadline = clock.now() + _STEP_S
+        with (
+            closing(workload.rollout_factory()()) as rollout,
+            closing(workload.learner_factory()()) as learner,
+        ):
+            for role in (rollout, learner):
+                role.set_threads(int(min(compute_cores(), role.max_threads or math.inf)))
+            rollout.load_weights(learner.weights(rollout.dtype))
+            for index in range(2):  # the first step also makes the environments, and warms up
+                began = clock.now()
+                if not (groups := run_tasks(rollout, {index: workload.task(index)}, deadline)):
+                    break
+                collected = clock.now()
+                with peak_memory() as peak:
+                    learner.prepare(groups)
+                    learner.train(config.learner.lr)
+                rollouts, update = (
+                    PartOfStep(collected - began),
+                    PartOfStep(clock.now() - collected),
+                )
+    if not update:
+        report.notes.append(f"no batch was collected in {_STEP_S} s, so no update was timed")
+    report_step(report, config, rollouts, update, peak, workload.sizes())

@@ -1,0 +1,63 @@
+"""Checking a job, fitting it to this machine, and running its workload's probe."""
+
+from headrace.checkpoint.manifest import Checkpoint, find_checkpoint
+from headrace.checks.check import Checklist
+from headrace.config import Config
+from headrace.config.root import resolved, user_code
+from headrace.diagnose.diagnosis import diagnose
+from headrace.diagnose.exceptions import event_of
+from headrace.diagnose.failure import RunError
+from headrace.errors import InputError
+from headrace.posix import prefer_huge_pages
+from headrace.probe.layout import in_this_process
+from headrace.probe.report import ProbeReport, progress
+from headrace.sandbox.code_upload import frozen
+from headrace.watchdog import heartbeat
+from headrace.watchdog.postmortem import ON_THIS_NODE, with_notes
+from headrace.workloads import check_job
+
+
+def probe_job(job: Config) -> ProbeReport:
+    """Probe a job. Raises `InputError` and `RunError` where training would."""
+    job = resolved(job)
+    try:
+        with frozen(user_code(job)):
+            return _probe(job)
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        failure = diagnose([], ON_THIS_NODE, event_of(error))
+        raise RunError(with_notes(failure, error, heartbeat.last_context())) from error
+
+
+def _probe(job: Config) -> ProbeReport:
+    progress("checking the job")
+    config, notes = in_this_process(job)
+    checklist = Checklist(config.checks.skip)
+    load = check_job(config, checklist)
+    checklist.require()
+    start = _initial_weights(config)
+    prefer_huge_pages()
+    workload = load(start)
+    checklist.require()
+    assert workload is not None
+    notes += [f"{check.found}; {check.fix}" for check in checklist.having("warn")]
+    report = ProbeReport(notes=notes + workload.notes)
+    # These import torch, and one of them transformers, which the other does not need.
+    if config.gym:
+        from headrace.probe.gym import probe_gym
+
+        probe_gym(config, workload, report)
+    else:
+        from headrace.probe.llm.job import probe_llm
+
+        probe_llm(job, config, workload, start, report)
+    return report
+
+
+def _initial_weights(config: Config) -> Checkpoint | None:
+    if not config.checkpoint.init_from:
+        return None
+    if (start := find_checkpoint(config.checkpoint.init_from)).is_llm != bool(config.llm):
+        raise InputError(f"checkpoint.init_from: {start.folder} is of the other workload")
+    return start
