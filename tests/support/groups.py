@@ -1,5 +1,6 @@
 """Generating and scoring groups with a rollout worker in this process."""
 
+import itertools
 from contextlib import closing
 
 from headrace.workloads import workload_of
@@ -14,3 +15,15 @@ def run_groups(config, count=1, **llm):
         while worker.busy:
             groups += worker.advance()
     return workload, groups
+
+
+def in_turn(*results):
+    """A reward that gives these results, or raises them. It is async, so the order is fixed."""
+    remaining = itertools.cycle(results)
+
+    async def judge(completion, row):
+        if isinstance(result := next(remaining), Exception):
+            raise result
+        return result
+
+    return judge

@@ -4,7 +4,14 @@ import math
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from headrace.config.objects import Arguments, Code, Codes, listed
 from headrace.config.section import Location, Names, Section, Text
@@ -103,7 +110,11 @@ class LLMConfig(Section):
     """The weight of each reward function in the total reward. If empty, every weight is 1."""
     format_pattern: Text = r"<think>.*?</think>\s*<answer>.*?</answer>"
     """The regular expression that an entire completion must match to earn the built-in `format`
-    reward.
+    reward. If the prompt has already opened `<think>`, the completion need not.
+    """
+    on_reward_error: Literal["skip", "lowest"] | float = "skip"
+    """The reward that a completion is trained with if it could not be scored. `skip` leaves it out,
+    `lowest` gives it the lowest reward in its group, and a number gives it that number.
     """
     env: Code | None = None
     """An environment for episodes of several turns: `file.py:Class`, a Python class, or `skyrl:ID`.
@@ -240,6 +251,15 @@ class LLMConfig(Section):
     @classmethod
     def _one_string(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("on_reward_error", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """Pydantic would give an error for each side of the union."""
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"should be skip, lowest or a number, not {value!r:.40}") from None
 
     @field_validator("format_pattern")
     @classmethod

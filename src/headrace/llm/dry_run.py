@@ -7,10 +7,10 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from headrace.checks.check import Check, plural
-from headrace.diagnose.failure import Cause
+from headrace.diagnose.failure import Cause, shorten
 from headrace.llm.envs.server import EnvRequest, EnvServer, EpisodePlan
-from headrace.llm.rewards.loading import RewardPlan, Rewards, Sample, Scoring
-from headrace.llm.types import Row
+from headrace.llm.rewards.loading import RewardPlan, Rewards, Sample, Scores, Scoring
+from headrace.llm.types import RewardResult, Row
 from headrace.sandbox.child import giving_up
 from headrace.sandbox.pool import NotPicklable, run_once
 from headrace.sandbox.user_code import their_place
@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # pydantic would slow the start of the child process
 
 _WAIT_S = 1.5
 _THOROUGH_WAIT_S = 30
+_LONGEST_LIST = 80
 
 Schemas = list[dict[str, Any]]
 
@@ -37,8 +38,8 @@ def try_reward(
         results = []
     if not results:
         return Check("reward", "ok", "it loads")
-    if isinstance(last := results[-1], float):
-        return Check("reward", "ok", f"it loads, and gave {last:g} for a made-up completion")
+    if isinstance(last := results[-1], str):
+        return Check("reward", "ok", f"it loads, and gave {last} for a made-up completion")
     if last is None:
         summary = f"it loads, and had not returned from a call after {wait_s:g} s"
         fix = "if it is meant to be that slow, raise rollout.reward_processes"
@@ -50,19 +51,29 @@ def try_reward(
     return Check("reward", "fail" if certain else "warn", summary, fix)
 
 
-def _score(plan: RewardPlan, samples: list[Sample], wait_s: float) -> list[float | Cause | None]:
+def _score(plan: RewardPlan, samples: list[Sample], wait_s: float) -> list[str | Cause | None]:
     """Score samples until one does not fail. None stands for a call that has not returned."""
     rewards = Rewards(plan)
-    results: list[float | Cause | None] = []
+    results: list[str | Cause | None] = []
     for sample in samples:
         with giving_up(wait_s, [*results, None]):
             (scores,) = rewards(Scoring([sample]))
             scores |= rewards(Scoring([sample, sample], together=True))[0]
             applies = any(score is not None for score in scores.values())
-            results.append(plan.total(scores) if applies else 0.0)
+            total = plan.total(scores) if applies else 0.0
+            results.append(total if isinstance(total, Cause) else _described(total, scores))
         if not isinstance(results[-1], Cause):
             break
     return results
+
+
+def _described(total: float, scores: Scores) -> str:
+    """The total, and the other fields that were understood in the rewards' dicts."""
+    results = [score for score in scores.values() if isinstance(score, RewardResult)]
+    fields = ["correct"] if any(result.correct is not None for result in results) else []
+    fields += [key for result in results for key in result.numbers]
+    listed = f" (with {shorten(', '.join(fields), _LONGEST_LIST)})" if fields else ""
+    return f"{total:g}{listed}"
 
 
 def try_episodes(plan: EpisodePlan, row: Row | None, timeout_s: float) -> tuple[Check, Schemas]:

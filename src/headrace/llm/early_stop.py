@@ -78,7 +78,7 @@ def _no_gradient(groups: Sequence[Group], llm: LLMConfig) -> Failure:
 def _reason(group: Group) -> str:
     """Say in a few words why a group gave no gradient."""
     rewards = {reward for reward in group.rewards if reward is not None}
-    if group.outcome is Outcome.FAILED:
+    if group.outcome is Outcome.FAILED or 2 * group.rewards.count(None) >= len(group.rewards):
         return "reward errors"
     # Rewards that differ and give no gradient were masked for being cut off.
     if rewards != {1} and (len(rewards) > 1 or "stop" not in group.record["finish_reasons"]):

@@ -8,6 +8,7 @@ from headrace.config.llm import LLMConfig
 from headrace.errors import InputError
 from headrace.llm.algorithms import losses
 from headrace.llm.algorithms.losses import LossInputs, LossOutputs, MetricAverage, load_loss
+from headrace.llm.envs.server import PROCESS_LOST
 from headrace.llm.limits import LARGEST_REWARD, REWARD_RANGE, excerpt
 from headrace.llm.types import Trajectory
 from headrace.sandbox.user_code import as_input_error, built_in_or_own
@@ -19,10 +20,10 @@ _ROUNDING = 1e-12
 class GRPO:
     """Group Relative Policy Optimization, with `llm.advantage`, `llm.loss` and a KL penalty."""
 
-    min_rewards = 2
-
     def __init__(self, llm: LLMConfig) -> None:
         self._llm = llm
+        # With no reward at all a group always fails, so that a broken grader still ends the run.
+        self.min_rewards = 2 if llm.on_reward_error == "skip" else 1
         self._advantage, self._policy_loss = load_advantage(llm.advantage), load_loss(llm.loss)
         default = "constant" if llm.advantage == "dr_grpo" else "token"
         self.loss_average = llm.loss_average or ("sequence" if llm.loss == "gspo" else default)
@@ -32,10 +33,16 @@ class GRPO:
             self.metrics["policy/kl"] = "first_epoch"
 
     async def score_group(self, group: list[Trajectory]) -> None:
-        """A failed reward is left out. A masked trajectory still counts in the baseline."""
-        scored = [trajectory for trajectory in group if trajectory.reward is not None]
-        advantages = self._advantage([self._shaped_reward(trajectory) for trajectory in scored])
-        for trajectory, advantage in zip(scored, advantages, strict=True):
+        """A masked trajectory still counts in the baseline."""
+        members = [trajectory for trajectory in group if trajectory.reward is not None]
+        rewards = [self._shaped_reward(trajectory) for trajectory in members]
+        if (on_error := self._llm.on_reward_error) != "skip":
+            substitute = min(rewards) if on_error == "lowest" else on_error
+            members = [t for t in group if t.reward is not None or _may_have_caused_failure(t)]
+            rewards = [substitute if t.reward is None else self._shaped_reward(t) for t in members]
+        if len(members) < 2:
+            return
+        for trajectory, advantage in zip(members, self._advantage(rewards), strict=True):
             if not (self._llm.mask_truncated and trajectory.finish_reason == "length"):
                 trajectory.advantage = advantage
 
@@ -64,6 +71,11 @@ class GRPO:
         longest = max((len(turn.completion.tokens) for turn in trajectory.turns), default=0)
         excess = overlong(longest, llm.max_new_tokens, llm.overlong_buffer)
         return reward - llm.overlong_penalty * excess
+
+
+def _may_have_caused_failure(trajectory: Trajectory) -> bool:
+    """False if the episode failed before the model wrote anything, or along with another one."""
+    return bool(trajectory.turns) and PROCESS_LOST not in trajectory.scores.values()
 
 
 def dr_grpo(rewards: Sequence[float]) -> list[float]:

@@ -21,6 +21,7 @@ from headrace.llm.data.messages import (
 )
 from headrace.llm.envs.tools import find_calls
 from headrace.llm.limits import longest_text, valid_text
+from headrace.llm.rewards.format import format_notes
 from headrace.llm.types import Message, Row, Turn
 from headrace.log import ignoring
 
@@ -119,9 +120,9 @@ class Chat:
         text = valid_text(text)
         sampled = last.context + last.completion.tokens if last else []
         for kept in filter(None, [sampled, sampled[:-1]]):  # a template may change the stop token
-            if text.startswith(known := self._decode(kept)):
+            if text.startswith(known := self.decode(kept)):
                 ids = kept + self.encode([text[len(known) :]])[0]
-                if self._decode(ids) == text:
+                if self.decode(ids) == text:
                     return ids
         return self.encode([text])[0]
 
@@ -138,7 +139,7 @@ class Chat:
                 return normalised([reply | {"tool_calls": parsed.get("tool_calls")}])[0]
         return reply
 
-    def _decode(self, ids: list[int]) -> str:
+    def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def _why_raw(self) -> str:
@@ -237,6 +238,8 @@ class Prompts:
         """The indices of the rows that are not skipped."""
         self.longest = int(lengths[fits].max(initial=0))
         """The longest prompt in tokens. For a large data set, this is an upper bound."""
+        if "format" in llm.rewards:
+            self.notes += format_notes(llm.format_pattern, self._text(0), dataset.source)
         if fits.all():
             return
         row, count = int(fits.argmin()), f"{len(fits) - len(self.rows)} of {len(fits)} prompts"

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 EVERY = -1
 """The episode id that stands for all episodes, in a request that closes them."""
+PROCESS_LOST = Cause("RuntimeError", "another episode's failure ended this one's process")
 _LONGEST_ROLE = 100
 _NO_REWARD = RewardResult(0.0)
 
@@ -133,7 +134,7 @@ class EnvServer:
         if request.message is None:
             return StepResult(done=True)
         if request.episode not in self._open:
-            return Cause("RuntimeError", "another episode's failure ended this one's process")
+            return PROCESS_LOST
         result = self._awaited(self._open[request.episode].step(request.message))
         if not (isinstance(result, tuple | list) and len(result) == 3):
             shown = limits.excerpt(result)

@@ -9,30 +9,16 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+from headrace.llm.rewards.numbers import NOT_PLAIN, last_number
 from headrace.log import ignoring
 
-# A minus is a sign only where it cannot be a subtraction or a hyphen.
-_NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)])[-\u2212]\$?)?"
-    r"(?P<digits>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
-)
-# Answers whose last number is only a part of what was meant: 1,5 or 1 000 or 3/4 or 1.2E+11.
-_NOT_ONE_NUMBER = re.compile(
-    r"(?:\d,(?:\d\d?|\d{4,})|(?<![\d,])0,\d+|(?<![\d.])\d{1,3}[ '\u00a0\u202f]\d{3}(?:\.\d+)?"
-    r"|\d/\d+|\d[eE][-+]?\d+|^[\u2013\u2014][\d,.]+)\D*$"
-)
+# A spreadsheet saves a long number like this, after rounding it.
+_ROUNDED = re.compile(r"\dE\+\d+\D*\Z")
 _MATHS_TIMEOUT_S = 5
 _DELIMITED = re.compile(r"(?<!\\)(?:\$.*[^\\]\$|\\[(\[])|\\boxed", re.DOTALL)
 _ROW_SPACING = re.compile(r"\\\\\[[-\d. ]+(?:pt|em|ex|mm|cm|in)\]")  # math-verify reads 2*p*t
 _COMMAND = re.compile(r"\\[a-zA-Z]+(?:\{[a-zA-Z* ]*\})*")
 _WORD = re.compile(r"[^\W\d_]{3}")
-
-
-def last_number(text: str) -> Decimal | None:
-    if not (numbers := _NUMBER.findall(text)):
-        return None
-    sign, digits = numbers[-1]
-    return Decimal(("-" if sign else "") + digits.replace(",", ""))
 
 
 def _stripped(text: str) -> str | None:
@@ -78,10 +64,6 @@ def _same_maths(completion: str, expected: Any) -> bool:
         raise TimeoutError(f"math-verify gave up after {limit_s} s") from None
 
 
-def has_format(pattern: str, completion: str, row: dict[str, Any]) -> float:
-    return float(bool(re.fullmatch(pattern, completion.strip(), re.DOTALL)))
-
-
 @dataclass(frozen=True)
 class Builtin:
     """A built-in reward, which gives 1 if the completion matches the row's answer and 0 if not."""
@@ -107,8 +89,10 @@ class Builtin:
 
 
 def ambiguous_number(answer: Any) -> bool:
-    """Whether `last_number` would read only a part of this answer."""
-    return isinstance(answer, str) and bool(_NOT_ONE_NUMBER.search(answer.strip()[-60:]))
+    """Whether a row's answer ends with digits that `last_number` cannot take as its value."""
+    if not isinstance(answer, str):
+        return False
+    return last_number(answer) is NOT_PLAIN or bool(_ROUNDED.search(answer))
 
 
 BUILTINS = {

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any
 from headrace.diagnose.failure import Cause
 from headrace.errors import InputError, suggest
 from headrace.llm.limits import LARGEST_REWARD, USER_ERRORS, as_reward, cause_of, excerpt
-from headrace.llm.rewards.builtin import BUILTINS, has_format
+from headrace.llm.rewards.builtin import BUILTINS
+from headrace.llm.rewards.format import has_format
 from headrace.llm.rewards.results import as_result
 from headrace.llm.types import FinishReason, Message, RewardResult, Row
 from headrace.sandbox.child import Service
@@ -54,6 +55,8 @@ class Sample:
     token_ids: list[int]
     replies: int = 1
     """How many of the messages follow the prompt."""
+    prefill: str = ""
+    """The start of the reply that the completion continues, such as a template's `<think>`."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,7 @@ def plan_rewards(llm: "LLMConfig", steps: int, *, for_other_processes: bool) -> 
         "reward_weights": llm.reward_weights,
         "truncation_penalty": [llm.truncation_penalty],
         "overlong_penalty": [llm.overlong_penalty],
+        "on_reward_error": [] if isinstance(llm.on_reward_error, str) else [llm.on_reward_error],
     }
     for setting, values in factors.items():
         if not all(abs(value) <= LARGEST_REWARD for value in values):
@@ -177,6 +181,8 @@ class _Reward:
         self._is_batch = self._is_in_trls_style()
         self.together = self._is_batch or self.is_async
         self._extras = [name for name in _EXTRAS if name in list(self._params)[2:]]
+        if getattr(function, "func", None) is has_format:
+            self._extras.append("prefill")
         try:
             if not self._is_batch:
                 signature.bind("completion", "row", **dict.fromkeys(self._extras))

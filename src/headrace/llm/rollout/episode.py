@@ -20,10 +20,12 @@ from headrace.config.llm import LLMConfig
 from headrace.config.rollout import RolloutConfig
 from headrace.core import clock
 from headrace.diagnose.failure import Cause
+from headrace.llm.data.messages import shown
 from headrace.llm.data.prompts import Chat
 from headrace.llm.envs.server import EVERY, EnvRequest, StepResult
 from headrace.llm.limits import cause_of
 from headrace.llm.preflight import ScoringSpec
+from headrace.llm.rewards.format import open_tag
 from headrace.llm.rewards.loading import ENV, Sample, Scores, Scoring
 from headrace.llm.rewards.results import episode_result
 from headrace.llm.rollout.event_loop import SteppedLoop, outside_any_loop
@@ -31,6 +33,7 @@ from headrace.llm.types import PromptTask, Request, RewardResult, Trajectory, Tu
 from headrace.sandbox.pool import ProcessPool
 
 _CLOSE_TIMEOUT_S = 1
+_TAG_TOKENS = 32  # enough for a tag, even at one token for each character
 
 
 @dataclass
@@ -85,14 +88,14 @@ class EpisodeRunner:
         else:
             _add_turn(trajectory, await generate(group, task.request, index))
         if self._spec.rewards.specs and not _has_failed(trajectory):
-            await self._score(group, [trajectory], Scoring([_sample(trajectory, task)]))
+            await self._score(group, [trajectory], Scoring([self._sample(trajectory, task)]))
         return trajectory
 
     async def score_together(self, group: OpenGroup, episodes: list[Trajectory], step: int) -> None:
         """Apply the rewards that score a group in one call."""
         names = self._spec.rewards.specs.keys()
         if unscored := [t for t in episodes if not (_has_failed(t) or names <= t.scores.keys())]:
-            samples = [_sample(trajectory, group.task) for trajectory in unscored]
+            samples = [self._sample(trajectory, group.task) for trajectory in unscored]
             await self._score(group, unscored, Scoring(samples, together=True, step=step))
 
     def close(self) -> None:
@@ -172,6 +175,24 @@ class EpisodeRunner:
             )
         return context
 
+    def _sample(self, trajectory: Trajectory, task: PromptTask) -> Sample:
+        return Sample(
+            completion=trajectory.last_text,
+            row=task.row,
+            messages=trajectory.messages,
+            finish_reason=trajectory.finish_reason,
+            token_ids=[token for turn in trajectory.turns for token in turn.completion.tokens],
+            replies=len(trajectory.messages) - trajectory.prompt_messages,
+            prefill=self._prefill(trajectory),
+        )
+
+    def _prefill(self, trajectory: Trajectory) -> str:
+        """The start of the last reply that the row or the chat template wrote for the model."""
+        turns, last_prompt = trajectory.turns, trajectory.messages[trajectory.prompt_messages - 1]
+        if turns and (tag := open_tag(self._chat.decode(turns[-1].context[-_TAG_TOKENS:]))):
+            return tag
+        return shown(last_prompt) if len(turns) == 1 and last_prompt["role"] == "assistant" else ""
+
     async def _score(self, group: OpenGroup, episodes: list[Trajectory], request: Scoring) -> None:
         scores: list[Scores] | Cause = await self._call(group, self.reward_pool, request)
         for index, trajectory in enumerate(episodes):
@@ -191,14 +212,3 @@ def _add_turn(trajectory: Trajectory, turn: Turn) -> None:
 
 def _has_failed(trajectory: Trajectory) -> bool:
     return any(isinstance(score, Cause) for score in trajectory.scores.values())
-
-
-def _sample(trajectory: Trajectory, task: PromptTask) -> Sample:
-    return Sample(
-        completion=trajectory.last_text,
-        row=task.row,
-        messages=trajectory.messages,
-        finish_reason=trajectory.finish_reason,
-        token_ids=[token for turn in trajectory.turns for token in turn.completion.tokens],
-        replies=len(trajectory.messages) - trajectory.prompt_messages,
-    )

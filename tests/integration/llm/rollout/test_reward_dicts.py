@@ -5,22 +5,10 @@ import json
 import math
 
 import pytest
-from support.groups import run_groups
+from support.groups import in_turn, run_groups
 
 from headrace.diagnose import redact
 from headrace.llm.metrics import reward_metrics
-
-
-def in_turn(*results):
-    """A reward that gives these results, or raises them. It is async, so the order is fixed."""
-    remaining = itertools.cycle(results)
-
-    async def judge(completion, row):
-        if isinstance(result := next(remaining), Exception):
-            raise result
-        return result
-
-    return judge
 
 
 def test_a_dict_is_recorded_and_becomes_metrics(config):

@@ -8,7 +8,8 @@ from headrace import InputError
 from headrace.config.llm import LLMConfig
 from headrace.llm.algorithms.grpo import GRPO, dr_grpo, grpo, load_advantage, overlong, rloo
 from headrace.llm.algorithms.losses import load_loss
-from headrace.llm.types import Trajectory
+from headrace.llm.envs.server import PROCESS_LOST
+from headrace.llm.types import Completion, Trajectory, Turn
 
 
 def test_advantages():
@@ -28,6 +29,20 @@ def test_failed_and_truncated_trajectories():
     half = pytest.approx(0.5**0.5, abs=1e-5)
     assert advantages([1, None, 0], mask_truncated=True) == [half, None, None]
     assert advantages([0, None, 0], truncation_penalty=0.5)[0] == half
+
+
+def test_lowest_is_taken_after_penalties_and_spares_episodes_that_are_not_at_fault():
+    turns = [Turn([1], Completion([2]))]
+    group = [
+        Trajectory(turns, reward=1),
+        Trajectory(turns, reward=1, finish_reason="length"),
+        Trajectory(turns),
+        Trajectory(turns, scores={"env": PROCESS_LOST}),
+        Trajectory(),
+    ]
+    llm = {"on_reward_error": "lowest", "advantage": "dr_grpo", "truncation_penalty": 3}
+    asyncio.run(GRPO(LLMConfig(model="m", data="d", reward="r", **llm)).score_group(group))
+    assert [trajectory.advantage for trajectory in group] == [2, -1, -1, None, None]
 
 
 def test_the_soft_length_penalty_of_dapo():

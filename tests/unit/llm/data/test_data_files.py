@@ -176,9 +176,7 @@ def test_what_is_ambiguous_or_broken_is_named(tmp_path, name, content, message):
         read(tmp_path, name, content)
 
 
-@pytest.mark.parametrize(
-    "answer", ["1,5", "1.234,50", "1.23E+11", "1 000", "1,5 kg", "3/4", "\u20135"]
-)
+@pytest.mark.parametrize("answer", ["1,5", "1.234,50", "1.23E+11", "1,5 kg", "3/4/2024", "10:30"])
 def test_a_number_that_a_spreadsheet_has_respelt_is_not_misread(config, tmp_path, answer):
     (tmp_path / "a.csv").write_text(f"prompt;answer\na;{answer}\n")
     with pytest.raises(InputError, match="line 2: last_number would misread"):
