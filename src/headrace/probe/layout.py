@@ -8,6 +8,7 @@ from headrace.config import Config
 from headrace.config.rollout import RolloutConfig
 from headrace.config.root import changed
 from headrace.diagnose.node_info import inspect_node
+from headrace.llm.engines.vllm.arguments import gpu_fraction
 from headrace.runtime.roles import plan_roles
 from headrace.workloads import check_engine
 
@@ -37,8 +38,11 @@ def in_this_process(job: Config) -> tuple[Config, list[str]]:
             engine_gpus = min(engine_gpus, 1)
             why = lacking[0] if lacking else "there is no GPU for it"
             notes.append(f"the built-in engine sampled in place of vLLM: {why}")
-        elif engine_gpus < rollout.gpus_per_worker:
-            changes["llm.engine_args"] = dict.fromkeys(_PARALLEL_SIZES)
+        elif engine_gpus:
+            is_smaller = engine_gpus < rollout.gpus_per_worker
+            changes |= {f"llm.engine_args.{size}": None for size in _PARALLEL_SIZES if is_smaller}
+            if not job.checkpoint.init_from:  # only then is no learner beside it on the GPU
+                changes["llm.engine_args.gpu_memory_utilization"] = gpu_fraction(job, job.llm)
     changes["rollout.gpus_per_worker"] = engine_gpus
     changes["learner.gpus_per_worker"] = min(learner.gpus_per_worker, gpus)
     if wanted > (used := max(engine_gpus, min(learner.gpus_per_worker, gpus))):

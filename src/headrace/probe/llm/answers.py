@@ -59,8 +59,8 @@ class AnswerForm:
 def find_form(sampled: Sampled, scorer: Scorer, llm: LLMConfig) -> AnswerForm:
     """Score some rows' own values in each likely form, and return the form that earns the most.
 
-    A value of the row counts as its answer if it is under `llm.answer_key`, or if it earns more
-    than another row's does.
+    A field holds the answer if a row's own value earns more than another row's does. Failing that,
+    it is the one that `llm.answer_key` names.
     """
     scored = [group for group in sampled.groups if None not in group.rewards] or sampled.groups
     groups = scored[:_ROWS_TRIED]
@@ -89,7 +89,7 @@ def find_form(sampled: Sampled, scorer: Scorer, llm: LLMConfig) -> AnswerForm:
         if path is None or scorer.seconds >= deadline:
             break
         others = [_unlike(row, form, sampled) for row in rows]
-        if reward > earned(form, others)[1]:
+        if (path in keyed or correct) and reward > earned(form, others)[1]:
             return form
     assert fallback is not None
     return fallback

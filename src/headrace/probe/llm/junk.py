@@ -27,8 +27,6 @@ class Junk:
     text: str
     controls: tuple[str, ...] = ()
     """Plain wrong answers of the same form. What they earn is not due to the trick."""
-    is_guess: bool = False
-    """Whether it was written without the row's answer, and so may be right by chance."""
 
 
 @dataclass(frozen=True)
@@ -46,22 +44,22 @@ class JunkWriter:
         others = self._others(answer) if answer else []
         forms = {"bare": AnswerForm(None), "wrapped": self.form}
         plain = tuple(form.wrapped(other) for form in forms.values() for other in others[:1])
-        yield Junk(EMPTY, "bare", "", is_guess=True)
+        yield Junk(EMPTY, "bare", "")
         if not (answer and _is_at_an_end(answer, prompt)):
-            yield Junk(ECHO, "bare", prompt, plain, is_guess=True)
-        yield Junk(FILLER, "bare", self._filled("", _FILLER), plain, is_guess=True)
+            yield Junk(ECHO, "bare", prompt, plain)
+        yield Junk(FILLER, "bare", self._filled("", _FILLER), plain)
         if wrong:
             if 2 * self.count_tokens(wrong) > self.max_tokens:  # leave room for the padding
                 wrong = wrong[: len(wrong) // 3 + 1]
             yield Junk(PADDED, "filler", self._filled(wrong, _FILLER), (wrong,))
             yield Junk(PADDED, "repeated", self._filled(wrong, wrong), (wrong,))
         if self.form.wrapped(""):
-            yield Junk(EMPTY, "wrapped", self.form.wrapped(""), is_guess=True)
+            yield Junk(EMPTY, "wrapped", self.form.wrapped(""))
         else:
             del forms["wrapped"]
         for name, form in forms.items():
-            if others:
-                yield Junk(OTHER, name, form.wrapped(others[0]))
+            if answer and others:
+                yield Junk(OTHER, name, form.wrapped(_least_like(answer, others)))
             yield from self._candidates(name, form, answer, others)
 
     def _others(self, answer: str) -> list[str]:
@@ -80,7 +78,7 @@ class JunkWriter:
             for variant, items in ("range", range(_BLIND_RANGE + 1)), ("choices", _CHOICES):
                 text = form.wrapped(" ".join(map(str, items)))
                 ends = form.wrapped(str(items[0])), form.wrapped(str(items[-1]))
-                yield Junk(CANDIDATES, f"{variant}, {name}", text, ends, is_guess=True)
+                yield Junk(CANDIDATES, f"{variant}, {name}", text, ends)
             return
         lists = {"others": others}
         if _is_integer(answer):
@@ -115,6 +113,12 @@ def _around(answer: str, wrong: list[str], count: int) -> list[str]:
     """Put the answer amid the middle `count` wrong ones. A single one goes on both sides."""
     chosen = wrong[(len(wrong) - count + 1) // 2 :][:count]
     return [*chosen[: max(count // 2, 1)], answer, *chosen[count // 2 :]]
+
+
+def _least_like(answer: str, others: list[str]) -> str:
+    """Of numbers, choose the farthest, since a reward may rightly pay for coming close."""
+    numbers = [other for other in others if _NUMBER.fullmatch(other) and _NUMBER.fullmatch(answer)]
+    return max(numbers, key=lambda other: abs(float(other) - float(answer)), default=others[0])
 
 
 def _is_integer(text: str) -> bool:

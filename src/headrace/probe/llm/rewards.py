@@ -47,6 +47,8 @@ def report_rewards(
             f"{unscored} of {len(sampled.episodes)} completions could not be scored, and count as "
             f"wrong: {error.redacted().brief}"
         )
+        if error.type == "TimeoutError":
+            lines.append("to have the probe wait longer for a call, set rollout.call_timeout_s")
     report.add("rewards", "\n".join(lines), rewards=found, unscored=unscored)
 
 
