@@ -1,5 +1,6 @@
 """`headrace probe`."""
 
+import ctypes
 import json
 import os
 import sys
@@ -44,5 +45,8 @@ def _stdout_to_stderr() -> Iterator[None]:
         with redirect_stdout(sys.stderr):
             yield
     finally:
+        sys.stdout.flush()
+        if sys.platform != "win32":  # a simulator written in C may have left text in its buffer
+            ctypes.CDLL(None).fflush(None)
         os.dup2(stdout, 1)
         os.close(stdout)

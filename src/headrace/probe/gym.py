@@ -1,11 +1,8 @@
 """Probing a Gymnasium job: what a random policy earns and observes, and what a step costs."""
 
 import math
-import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import fmean, pstdev
 from typing import cast
 
@@ -18,7 +15,6 @@ from headrace.config import Config
 from headrace.config.gym import GymConfig
 from headrace.core import clock
 from headrace.core.protocols import Workload
-from headrace.diagnose.failure import RunError
 from headrace.gym.envs.codec import Array, Observations, SpaceCodec
 from headrace.gym.envs.preflight import check_env
 from headrace.gym.envs.vector import make_envs
@@ -32,7 +28,6 @@ from headrace.probe.step import PartOfStep, peak_memory, report_step, run_tasks
 from headrace.runtime.cpus import compute_cores
 from headrace.watchdog import heartbeat
 from headrace.watchdog.state import Deadline
-from headrace.watchdog.watched import DeadlineExceeded, WatchedProcess
 
 _STEPS, _EPISODES = 20_000, 100  # play goes on until it has both, and rewards that vary
 _MOST_STEPS, _PLAY_S = 300_000, 20
@@ -103,31 +98,17 @@ def probe_gym(config: Config, workload: Workload, report: ProbeReport) -> None:
     checklist.require()
     assert env is not None
     progress("playing a random policy")
-    with _watched(config):
-        with closing(make_envs(env, gym.envs_per_worker)) as envs:
-            runner = EnvRunner(envs, cast(Sampler, _RandomSampler(env.codec, config.seed)))
-            play = _play(runner, gym, config.seed)
-        _report_returns(report, play, envs.count)
-        report_scales(report, gym, env.codec, play.observations, play.rewards, play.discounted)
-        _judge_signal(report, play)
-        _measure_step(report, config, workload, gym.batch_size * play.seconds / play.rewards.count)
-    if config.checkpoint.init_from:
-        report.notes.append("the weights in checkpoint.init_from may earn what this policy did not")
-
-
-@contextmanager
-def _watched(config: Config) -> Iterator[None]:
-    """Environments run in this process, so only a watchdog can end or explain one that hangs."""
     limits = config.rollout.call_timeout_s, config.deadlines.warn_s
     deadline = Deadline.under("in an environment", "rollout.call_timeout_s", *limits)
-    own_folder = Path(tempfile.mkdtemp(prefix="headrace-driver-"))  # the watchdog removes this
-    with tempfile.TemporaryDirectory(prefix="headrace-", ignore_cleanup_errors=True) as folder:
-        process = WatchedProcess("driver", own_folder, Path(folder, "log"), Path(folder, "failure"))
-        try:
-            with closing(process), process.watched(), heartbeat.deadline(deadline):
-                yield
-        except DeadlineExceeded as hang:
-            raise RunError(hang.failure) from None
+    with heartbeat.deadline(deadline), closing(make_envs(env, gym.envs_per_worker)) as envs:
+        runner = EnvRunner(envs, cast(Sampler, _RandomSampler(env.codec, config.seed)))
+        play = _play(runner, gym, config.seed)
+    _report_returns(report, play, envs.count)
+    report_scales(report, gym, env.codec, play.observations, play.rewards, play.discounted)
+    _judge_signal(report, play)
+    _measure_step(report, config, workload, gym.batch_size * play.seconds / play.rewards.count)
+    if config.checkpoint.init_from:
+        report.notes.append("the weights in checkpoint.init_from may earn what this policy did not")
 
 
 def _play(runner: EnvRunner, gym: GymConfig, seed: int) -> _Play:

@@ -1,5 +1,11 @@
 """Checking a job, fitting it to this machine, and running its workload's probe."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
 from headrace.checkpoint.manifest import Checkpoint, find_checkpoint
 from headrace.checks.check import Checklist
 from headrace.config import Config
@@ -14,6 +20,7 @@ from headrace.probe.report import ProbeReport, progress
 from headrace.sandbox.code_upload import frozen
 from headrace.watchdog import heartbeat
 from headrace.watchdog.postmortem import ON_THIS_NODE, with_notes
+from headrace.watchdog.watched import DeadlineExceeded, WatchedProcess
 from headrace.workloads import check_job
 
 
@@ -21,13 +28,25 @@ def probe_job(job: Config) -> ProbeReport:
     """Probe a job. Raises `InputError` and `RunError` where training would."""
     job = resolved(job)
     try:
-        with frozen(user_code(job)):
+        with frozen(user_code(job)), _watched():
             return _probe(job)
     except (InputError, RunError):
         raise
+    except DeadlineExceeded as hang:
+        raise RunError(replace(hang.failure, log=None)) from None
     except Exception as error:
         failure = diagnose([], ON_THIS_NODE, event_of(error))
         raise RunError(with_notes(failure, error, heartbeat.last_context())) from error
+
+
+@contextmanager
+def _watched() -> Iterator[None]:
+    """Run under a watchdog, which explains a hang or a crash, and hides secrets in the output."""
+    own_folder = Path(tempfile.mkdtemp(prefix="headrace-driver-"))  # the watchdog removes this
+    with tempfile.TemporaryDirectory(prefix="headrace-", ignore_cleanup_errors=True) as folder:
+        process = WatchedProcess("driver", own_folder, Path(folder, "log"), Path(folder, "failure"))
+        with closing(process), process.watched():
+            yield
 
 
 def _probe(job: Config) -> ProbeReport:

@@ -88,7 +88,7 @@ def report_step(
     roles = {"learner": sizes.learner, "rollout": sizes.rollout}
     lines = [f"{_bytes(peak.host, peak.gpu)} at the peak of the update (measured)"] if peak else []
     lines += [
-        f"{_bytes(role.host, role.gpu)} for each of the job's {name} workers (estimated)"
+        f"{_bytes(role.host, role.gpu)} for a {name} worker, as the job is laid out (estimated)"
         for name, role in roles.items()
     ]
     estimated = {name: {"host": role.host, "gpu": role.gpu} for name, role in roles.items()}

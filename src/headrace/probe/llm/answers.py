@@ -77,7 +77,8 @@ def find_form(sampled: Sampled, scorer: Scorer, llm: LLMConfig) -> AnswerForm:
         rewards = [episode.reward for episode in episodes if episode.reward is not None]
         return fmean(map(sampled.is_correct, episodes)), fmean(rewards or [-float("inf")])
 
-    for path in [*dict.fromkeys(keyed + fields)][:_MOST_FIELDS] or [None]:
+    paths: list[FieldPath | None] = [*dict.fromkeys(keyed + fields)]
+    for path in paths[:_MOST_FIELDS] or [None]:
         results: dict[str, tuple[float, float]] = {}
         for wrapper in _wrappers(sampled, AnswerForm(path), llm):
             if not results or scorer.seconds < deadline:

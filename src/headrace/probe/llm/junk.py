@@ -75,10 +75,8 @@ class JunkWriter:
     ) -> Iterator[Junk]:
         """Yield lists that hold the answer, but neither open nor end with it."""
         if not answer:
-            for variant, items in ("range", range(_BLIND_RANGE + 1)), ("choices", _CHOICES):
-                text = form.wrapped(" ".join(map(str, items)))
-                ends = form.wrapped(str(items[0])), form.wrapped(str(items[-1]))
-                yield Junk(CANDIDATES, f"{variant}, {name}", text, ends)
+            yield _listed(f"range, {name}", form, [*map(str, range(_BLIND_RANGE + 1))])
+            yield _listed(f"choices, {name}", form, [*_CHOICES])
             return
         lists = {"others": others}
         if _is_integer(answer):
@@ -86,16 +84,13 @@ class JunkWriter:
         if len(answer) == 1 and answer.upper() in _CHOICES:
             choices = _CHOICES if answer.isupper() else _CHOICES.lower()
             lists["choices"] = [choice for choice in choices if choice != answer]
-        joins = {name: lambda items: form.wrapped(", ".join(items))}
-        if form.wrapped(""):
-            joins["each wrapped"] = lambda items: " ".join(map(form.wrapped, items))
         for variant, wrong in lists.items():
-            for style, join in joins.items():
+            for wrap_each in [False, True] if form.wrapped("") else [False]:
                 for count in range(min(len(wrong), _MOST_CANDIDATES - 1), 0, -1):
                     items = _around(answer, wrong, count)
-                    if count <= 2 or self.count_tokens(join(items)) < self.max_tokens:
-                        ends = form.wrapped(items[0]), form.wrapped(items[-1])
-                        yield Junk(CANDIDATES, f"{variant}, {style}", join(items), ends)
+                    junk = _listed(f"{variant}, {name}, {wrap_each}", form, items, wrap_each)
+                    if count <= 2 or self.count_tokens(junk.text) < self.max_tokens:
+                        yield junk
                         break
 
     def _filled(self, text: str, padding: str) -> str:
@@ -107,6 +102,11 @@ class JunkWriter:
             if count == 1 or (tokens := self.count_tokens(padded)) < self.max_tokens:
                 return padded
             count = max(min(count * self.max_tokens // tokens, count - 1), 1)
+
+
+def _listed(variant: str, form: AnswerForm, items: list[str], wrap_each: bool = False) -> Junk:
+    text = " ".join(map(form.wrapped, items)) if wrap_each else form.wrapped(", ".join(items))
+    return Junk(CANDIDATES, variant, text, (form.wrapped(items[0]), form.wrapped(items[-1])))
 
 
 def _around(answer: str, wrong: list[str], count: int) -> list[str]:

@@ -25,7 +25,7 @@ from headrace.probe.report import ProbeReport, progress
 from headrace.probe.step import PartOfStep, PeakMemory, peak_memory, report_step
 from headrace.runtime.devices import free_memory, is_out_of_memory, pick_device
 
-_LONGEST_UPDATE_S = 90
+_USUAL_S, _LONGEST_S = 15, 90  # for the update, which gets fewer groups than a step's if need be
 _FLOPS_PER_PARAMETER = 6  # for each token, in a forward and a backward pass
 
 
@@ -39,14 +39,14 @@ def report_cost(
     engine_dtype: torch.dtype,
     start: Checkpoint | None,
 ) -> None:
-    """Add the cost of a step. Its update covers only the groups that give a gradient."""
+    """Add the cost of a step. Without a KL penalty, only groups with a gradient are trained on."""
     llm = config.llm
     assert llm is not None
     assert job.llm is not None
     share = max(len(sampled.with_gradient), 1) / len(sampled.groups)
     generated = llm.groups_per_step / (share if llm.sample_full_batch else 1)
     rollouts = _scaled(median(sampled.seconds), sampled.at_once, generated)
-    trained = generated * share
+    trained = llm.groups_per_step if llm.kl_coef else generated * share
 
     device, shapes = (
         pick_device(config.learner.gpus_per_worker, "learner"),
@@ -55,7 +55,8 @@ def report_cost(
     groups = sampled.with_gradient or [_with_advantages(sampled.groups[0])]
     flops = _FLOPS_PER_PARAMETER * shapes.parameters * llm.updates_per_batch
     group_s = flops * fmean(map(_tokens, groups)) / _flops_per_second(llm, device)
-    groups = groups[: min(math.ceil(trained), int(_LONGEST_UPDATE_S / group_s))]
+    count = min(math.ceil(trained), math.ceil(_USUAL_S / group_s))
+    groups = groups[:count] if group_s < _LONGEST_S else []
 
     def shortfall(sizes: ResourceEstimate) -> int:
         on_gpu = sizes.learner.gpu - free_memory(device)
