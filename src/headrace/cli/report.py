@@ -17,16 +17,19 @@ def report(
     folder: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run, live or ended.")],
     as_json: AsJson = False,
 ) -> None:
-    """Say what limits a run's speed and what to change. Also writes report.html and trace.json."""
+    """Say whether a run is learning and what limits its speed. Also writes report.html."""
     from headrace.analysis.report.page import write_page
     from headrace.analysis.report.reading import read_run
     from headrace.analysis.report.trace import write_trace
 
     run = read_run(folder.expanduser().resolve())
     if as_json:
-        print(json.dumps(asdict(run.verdict), indent=2))
+        warnings = [f"{found.summary}; {found.fix}" for found in run.learning.findings]
+        verdicts = asdict(run.verdict) | {"warnings": warnings} | run.learning.to_json()
+        print(json.dumps(verdicts, indent=2))
     else:
-        say("".join(f"{part}\n\n" for part in (run.failure, run.verdict) if part))
+        parts = (run.failure, run.learning, run.verdict)
+        say("".join(f"{part}\n\n" for part in parts if part))
     try:
         page, trace = write_page(run), write_trace(run.folder)
     except OSError as error:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import psutil
 
-from headrace.analysis.health import Health
+from headrace.analysis.learning.finding import LearningVerdict
+from headrace.analysis.learning.history import History
+from headrace.analysis.learning.verdict import learning_verdict
 from headrace.analysis.profile import Profile
 from headrace.analysis.verdict import Verdict, speed_verdict
 from headrace.diagnose.failure import Failure
@@ -86,6 +88,7 @@ class Run:
     steps: int
     planned_steps: int | None
     failure: Failure | None
+    learning: LearningVerdict
     verdict: Verdict
     curves: dict[str, dict[str, list[float]]]
     usage: dict[str, list[Record]]
@@ -101,7 +104,7 @@ def read_run(folder: Path) -> Run:
     if not (folder / "events.jsonl").is_file():
         problem = "has no events.jsonl, so it is not a run" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {problem}")
-    profile, health, latest = Profile(), Health(), dict[str, Record]()
+    profile, history, latest = Profile(), History(), dict[str, Record]()
     usage: defaultdict[str, EvenSample] = defaultdict(lambda: EvenSample(200))
     incidents: defaultdict[str, EvenSample] = defaultdict(lambda: EvenSample(10))
     for record in read_jsonl(folder / "events.jsonl"):
@@ -120,7 +123,7 @@ def read_run(folder: Path) -> Run:
             logger.debug("skipped an event with a missing or edited field", exc_info=True)
     curves, steps = {name: Curve() for name in CURVES}, 0
     for metrics in read_jsonl(folder / "metrics.jsonl"):
-        health.add(metrics)
+        history.add(metrics)
         steps = metrics.get("step", steps)
         for name, curve in curves.items():
             if isinstance(value := metrics.get(name), int | float):
@@ -137,7 +140,8 @@ def read_run(folder: Path) -> Run:
         steps=steps,
         planned_steps=latest.get("start", {}).get("shape", {}).get("steps"),
         failure=failure,
-        verdict=speed_verdict(profile, health),
+        learning=learning_verdict(history, folder),
+        verdict=speed_verdict(profile, history),
         curves={name: points for name, curve in curves.items() if (points := curve.columns())["x"]},
         usage={role: sample.items for role, sample in usage.items()},
         incidents=sorted(notes, key=lambda note: note["time"]),
