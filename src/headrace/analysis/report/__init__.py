@@ -1,1 +1,1 @@
-"""Writes `report.html` and `trace.json` from a run directory."""
+"""Reads run directories, and writes their report pages and `trace.json`."""

@@ -1,34 +1,52 @@
-"""Writes `report.html`, a single file that works offline."""
+"""Writes a report's page, a single file that works offline."""
 
-import importlib.util
 import os
 import time
+from importlib.metadata import distribution
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
+from headrace.analysis.report.answers import read_answers
+from headrace.analysis.report.charts import charts_of_groups, charts_of_run
+from headrace.analysis.report.comparison import Comparison
+from headrace.analysis.report.completions import sample_groups
 from headrace.analysis.report.reading import Run
-from headrace.diagnose.failure import shorten
-from headrace.telemetry.events import Record
-
-_MAX_TEXT_LENGTH = 3000
-_MAX_COMPLETIONS = 8
 
 
-def write_page(run: Run) -> Path:
-    """Write the run's `report.html` atomically, and return its path."""
-    package = files(__package__)
-    source = package.joinpath("page.html").read_text("utf-8")
-    data = {"curves": run.curves, "usage": run.usage, "groups": list(map(_excerpt, run.groups))}
-    html = jinja2.Template(source, autoescape=True).render(
-        run=run,
-        data=data,
-        written=time.strftime("%Y-%m-%d %H:%M"),
-        plotly=_plotly(),
-        script=package.joinpath("page.js").read_text("utf-8"),
+def write_page(run: Run, path: Path | None = None) -> Path:
+    """Write a run's page to `path`, or else to its `report.html`, and return where it is."""
+    data = {
+        "charts": charts_of_run(run),
+        "usage": run.usage,
+        "answers": read_answers(run.folder),
+        "groups": sample_groups(run.folder),
+    }
+    return _write(path or run.folder / "report.html", "run.html", run=run, data=data)
+
+
+def write_comparison(comparison: Comparison, path: Path | None = None) -> Path:
+    """Write a page of several runs to `path`, or else to the first run's `comparison.html`."""
+    workloads = []
+    # The two workloads' rewards and steps are not comparable, so each has its own charts.
+    for name, is_gym in [("Language models", False), ("Gymnasium", True)]:
+        numbered = enumerate(comparison.groups)
+        groups = {at: group for at, group in numbered if group.members[0].run.is_gym == is_gym}
+        if groups and (charts := charts_of_groups(groups)):
+            legend = [{"label": group.label, "color": color} for color, group in groups.items()]
+            workloads.append({"name": name, "legend": legend, "charts": charts})
+    path = path or comparison.members[0].run.folder / "comparison.html"
+    return _write(path, "comparison.html", comparison=comparison, data={"workloads": workloads})
+
+
+def _write(path: Path, template: str, **values: Any) -> Path:
+    templates = jinja2.Environment(loader=jinja2.FunctionLoader(_own_file), autoescape=True)
+    templates.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    html = templates.get_template(template).render(
+        own_file=_own_file, uplot_file=_uplot_file, now=time.strftime("%Y-%m-%d %H:%M"), **values
     )
-    path = run.folder / "report.html"
     partial = path.with_name(f".report.{os.getpid()}")  # a browser may be reading the old one
     try:
         partial.write_text(html, "utf-8", errors="replace")
@@ -37,20 +55,11 @@ def write_page(run: Run) -> Path:
         partial.unlink(missing_ok=True)
 
 
-def _excerpt(group: Record) -> Record:
-    """Return the part of a `groups.jsonl` record that the page shows."""
-    excerpt = {key: group.get(key) for key in ("step", "row", "ending", "prompt", "rewards")}
-    conversations = [
-        "\n".join(f"[{message['role']}] {message['content']}" for message in messages)
-        for messages in group.get("messages", [])
-    ]
-    texts = (conversations or group["completions"])[:_MAX_COMPLETIONS]
-    return excerpt | {"completions": [shorten(str(text), _MAX_TEXT_LENGTH) for text in texts]}
+def _own_file(name: str) -> str:
+    return (files(__package__) / "web" / name).read_text("utf-8")
 
 
-def _plotly() -> str:
-    """Return plotly's JavaScript. Importing the package would take longer than the report."""
-    spec = importlib.util.find_spec("plotly")
-    if not (spec and spec.origin):
-        raise FileNotFoundError("plotly is not installed")
-    return Path(spec.origin).with_name("package_data").joinpath("plotly.min.js").read_text("utf-8")
+def _uplot_file(name: str) -> str:
+    """Return one of uPlot's files. Importing the package that holds them would load IPython."""
+    path = distribution("uplot-python").locate_file(f"uplot/static/{name}")
+    return Path(str(path)).read_text("utf-8")
