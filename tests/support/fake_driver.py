@@ -147,7 +147,7 @@ class ToyWorkload:
     def nothing(self, *_):
         return {}
 
-    identity = state = restore = check = speed = nothing
+    identity = state = restore = check = speed = answers = nothing
 
     def reduce_memory(self):
         return "smaller batches"

@@ -46,6 +46,7 @@ def train(
     from headrace.checkpoint import rundir
     from headrace.checkpoint.storage import StoragePath
     from headrace.config import Config
+    from headrace.telemetry.progress import held_out_summary
     from headrace.trainer import Trainer
 
     if rundir.is_run(run := rundir.named(source) if resume else Path(source)):
@@ -68,8 +69,8 @@ def train(
         checkpoint, best = trainer.save(), trainer.best
     print(f"steps            {metrics['step']}")
     print(f"reward           {metrics['reward/mean']:.3f}")
-    if "eval/reward_mean" in metrics:
-        print(f"held-out reward  {metrics['eval/reward_mean']:.3f}")
+    for label, value in held_out_summary(metrics).items():
+        say(f"{label:<16} {value}\n")
     if (report := trainer.out / "report.html").exists():
         print(f"report           {report}")
     if best:

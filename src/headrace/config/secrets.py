@@ -16,6 +16,7 @@ from headrace.log import ignoring
 
 PLACEHOLDER = "[redacted by headrace]"  # A prompt may well contain a plain "[redacted]".
 VARIABLE = "env-var:"
+SETS = "eval.data"  # The one setting whose table holds paths, and not the user's own values.
 Keys = tuple[Any, ...]
 """The keys and list indices that lead to a value."""
 
@@ -121,9 +122,10 @@ class Redaction:
                 copy = self._copy(value, keys, label, within_secret)
                 return text if copy == value else f"{LITERAL}{copy!r}"
         is_own = len([key for key in keys if isinstance(key, str)]) == 2 and label in _NAMES
-        if is_own and "://" not in text:
+        if (is_own or names_a_set(keys)) and "://" not in text:
             return text
-        if is_secret("secret" if within_secret else label, text) and keys not in _FIELD_NAMES:
+        is_name = keys in _FIELD_NAMES or names_a_set(keys)
+        if is_secret("secret" if within_secret else label, text) and not is_name:
             self.secrets.update(parts_of(text))
             return PLACEHOLDER
         if _FILE.fullmatch(text):
@@ -157,6 +159,11 @@ def parts_of(secret: str) -> list[str]:
     inside = [secret[start:end] for start, end in secret_spans(secret)]
     scheme = _SCHEME.fullmatch(secret)
     return [secret, *inside, *([scheme[1]] if scheme else [])]
+
+
+def names_a_set(keys: Keys) -> bool:
+    """Whether these keys lead to the source of a named held-out set."""
+    return keys[:-1] == tuple(SETS.split("."))
 
 
 def setting_at(keys: Keys) -> str:

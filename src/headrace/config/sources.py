@@ -19,7 +19,7 @@ from headrace.config.limits import (
     too_large,
 )
 from headrace.config.schema import settings_of
-from headrace.config.secrets import PLACEHOLDER, VARIABLE, Keys, Redaction, redacted_line
+from headrace.config.secrets import PLACEHOLDER, SETS, VARIABLE, Keys, Redaction, redacted_line
 from headrace.config.section import BUILTIN, HUB
 from headrace.errors import InputError, abridged, suggest
 from headrace.recipes import recipes
@@ -54,7 +54,8 @@ class Sources:
             elif assignment := _ASSIGNMENT.match(line):
                 name = section + folded(assignment[1])
                 self._origins[name] = f"{path}, line {number}"
-                if name in (*_PATHS, *CODE) and _LONE_BACKSLASH.match(line, assignment.end()):
+                is_path = name in (*_PATHS, *CODE) or name.startswith(f"{SETS}.")
+                if is_path and _LONE_BACKSLASH.match(line, assignment.end()):
                     raise InputError(
                         f"{path}, line {number}: between double quotes, a backslash begins an "
                         "escape; write the path with / or between single quotes"
@@ -77,7 +78,10 @@ class Sources:
         value, name = _parse(name, raw), folded(name) if folded(name) in self._known else name
         if (field := self._known.get(name)) and not isinstance(value, str):
             takes_list = list in map(get_origin, [field.annotation, *get_args(field.annotation)])
-            if _takes_text(field.annotation) and not (takes_list and isinstance(value, list)):
+            is_several = (takes_list and isinstance(value, list)) or (
+                name == SETS and isinstance(value, dict | list)
+            )
+            if _takes_text(field.annotation) and not is_several:
                 value = raw  # `llm.revision=1234` means the text "1234".
         self.put(name, value)
         has_secret = Redaction(nested(name, value)).secrets
@@ -200,6 +204,8 @@ def _anchored(name: str, value: Any, base: Path) -> Any:
 
     if isinstance(value, list):
         return [_anchored(name, item, base) for item in value]
+    if name == SETS and isinstance(value, dict):
+        return {key: _anchored(name, source, base) for key, source in value.items()}
     if not (value and isinstance(value, str)) or value.startswith(VARIABLE):
         return value
     if name in CODE:

@@ -10,7 +10,15 @@ from typing import Any
 from pydantic import BaseModel
 
 from headrace.config.objects import LITERAL, UNREADABLE
-from headrace.config.secrets import PLACEHOLDER, VARIABLE, Keys, Redaction, parts_of, setting_at
+from headrace.config.secrets import (
+    PLACEHOLDER,
+    VARIABLE,
+    Keys,
+    Redaction,
+    names_a_set,
+    parts_of,
+    setting_at,
+)
 from headrace.diagnose.redact import remember
 from headrace.errors import InputError, abridged
 from headrace.log import ignoring
@@ -71,7 +79,8 @@ class Variables:
             )
         self.names[keys] = name
         # What a user's table takes from a variable is likely to be secret, whatever it is called.
-        if len(list(itertools.takewhile(lambda key: isinstance(key, str), keys))) > 2:
+        depth = len(list(itertools.takewhile(lambda key: isinstance(key, str), keys)))
+        if depth > 2 and not names_a_set(keys):
             self.secrets.update(parts_of(value))
         return value
 

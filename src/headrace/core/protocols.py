@@ -155,7 +155,11 @@ class Workload(Protocol):
 
     def speed(self, groups: Sequence[Group], seconds: float) -> Metrics: ...
 
-    def summarise_eval(self, groups: Sequence[Group]) -> Metrics: ...
+    def summarise_eval(self, groups: Sequence[Group]) -> Metrics:
+        """Return an evaluation's metrics. The groups are in the order of `eval_tasks`."""
+
+    def answers(self, groups: Sequence[Group]) -> list[dict[str, Any]]:
+        """Return the lines of the same evaluation's `evals/step-N.jsonl`, if it has such a file."""
 
     def examples(self, groups: Sequence[Group]) -> list[Example]:
         """Pick samples of a step's groups to show in experiment trackers."""

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from headrace.analysis.intervals import mean_interval, with_interval
 from headrace.checks.host import Footprint
 from headrace.config import Config
 from headrace.config.gym import GymConfig
@@ -157,12 +158,19 @@ class GymWorkload:
     def summarise_eval(self, groups: Sequence[Group]) -> Metrics:
         episodes = _episodes(groups)
         mean, std, length = _stats(episodes)
-        return {
-            "eval/reward_mean": mean,
+        metrics = {"eval/reward_mean": mean}
+        if len(episodes) > 1:
+            metrics = with_interval(
+                "eval/reward_mean", mean, mean_interval(mean, std, len(episodes))
+            )
+        return metrics | {
             "eval/reward_std": std,
             "eval/length_mean": length,
             "eval/episodes": len(episodes),
         }
+
+    def answers(self, groups: Sequence[Group]) -> list[dict[str, Any]]:
+        return []
 
     def examples(self, groups: Sequence[Group]) -> list[Example]:
         return []

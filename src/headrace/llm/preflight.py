@@ -43,7 +43,8 @@ class ValidatedInputs:
     """The user's data and scoring code, once they have passed their checks."""
 
     train: Dataset
-    held_out: Dataset | None
+    held_out: dict[str, Dataset]
+    """The sets of `eval.data`, by name."""
     scoring: ScoringSpec
 
 
@@ -60,7 +61,7 @@ def check_inputs(
     decides the types that the reward is given, and so whether it passes its check.
     """
     check = functools.partial(_check_inputs, config, llm, checklist, thorough)
-    if is_data_set(llm.data) or is_data_set(config.eval.data or ""):
+    if any(map(is_data_set, [llm.data, *config.eval.sources.values()])):
         return check
     inputs = check(False)
 
@@ -75,14 +76,15 @@ def check_inputs(
 def _check_inputs(
     config: Config, llm: LLMConfig, checklist: Checklist, thorough: bool, legacy: bool
 ) -> ValidatedInputs | None:
-    train = held_out = None
+    train = None
+    held_out: dict[str, Dataset] = {}
     with checklist.attempt("data"):
         train, held_out = read_datasets(config, llm, legacy=legacy)
         summary = plural(len(train), "training row")
-        summary += f", and {len(held_out)} held out" if held_out else ""
+        summary += f", and {sum(map(len, held_out.values()))} held out" if held_out else ""
         checklist.add([Check("data", "ok", summary)])
     rows = [train[index] for index in range(min(len(train), _CHECKED_ROWS))] if train else []
-    fields = {name for dataset in (train, held_out) if dataset for name in dataset.fields}
+    fields = {name for dataset in (train, *held_out.values()) if dataset for name in dataset.fields}
     scoring = _check_scoring(config, llm, rows, fields, checklist, thorough)
     return ValidatedInputs(train, held_out, scoring) if train and scoring else None
 
@@ -125,12 +127,15 @@ def _check_scoring(
 
 def read_datasets(
     config: Config, llm: LLMConfig, *, legacy: bool
-) -> tuple[Dataset, Dataset | None]:
-    keys, source = Keys(llm.prompt_key, llm.answer_key), config.eval.data
+) -> tuple[Dataset, dict[str, Dataset]]:
+    keys = Keys(llm.prompt_key, llm.answer_key)
     read = functools.partial(read_dataset, keys=keys, check=_answer_check(llm), legacy=legacy)
-    held_out = read(source, "eval.data") if source else None
-    if held_out and not llm.data:  # evaluating a checkpoint needs no training rows
-        return held_out, held_out
+    held_out = {
+        name: read(source, f"eval.data.{name}" if config.eval.set_names else "eval.data")
+        for name, source in config.eval.sources.items()
+    }
+    if held_out and not llm.data:  # `headrace eval` needs no training rows
+        return next(iter(held_out.values())), held_out
     return read(llm.data, "llm.data"), held_out
 
 

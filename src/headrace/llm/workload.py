@@ -7,22 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from headrace.analysis.answers import Answer
 from headrace.checkpoint.manifest import Checkpoint
 from headrace.checks.check import Check, Checklist
 from headrace.config import Config
 from headrace.config.llm import LLMConfig
 from headrace.core.protocols import RolloutWorker
-from headrace.core.schedule import Outcome
 from headrace.core.types import Group, Metrics, ResourceEstimate, Shortfall, Task
-from headrace.diagnose.failure import RunError
 from headrace.diagnose.redact import redact
 from headrace.errors import InputError
 from headrace.llm import metrics, resume
-from headrace.llm.accuracy import accuracy_metrics
 from headrace.llm.algorithms.losses import load_loss
 from headrace.llm.data.prompts import Chat, Prompts
-from headrace.llm.early_stop import EarlyStop, failed_rewards
+from headrace.llm.early_stop import EarlyStop
 from headrace.llm.engines.vllm.arguments import arguments, share_the_drivers_gpu, transfer_of
+from headrace.llm.held_out import HeldOut
 from headrace.llm.learner.learner import LLMLearner
 from headrace.llm.model import lora
 from headrace.llm.model.job_memory import JobShape, as_overrides, cache_bytes, estimate, fit
@@ -31,12 +30,9 @@ from headrace.llm.model.loading import ModelInfo, ModelSource, hub_credentials, 
 from headrace.llm.model.parts import is_multimodal
 from headrace.llm.preflight import InputsFor, ValidatedInputs
 from headrace.llm.rollout.worker import LLMRolloutWorker
-from headrace.llm.types import PromptTask, Request
+from headrace.llm.tasks import Stream, TaskBuilder
 from headrace.runtime.roles import RoleSpec, with_factories
 from headrace.telemetry.trackers import Example
-
-# These separate the random streams that share the run's seed.
-_SHUFFLE, _TRAIN, _EVAL = range(3)
 
 
 def checked_workload(
@@ -107,14 +103,15 @@ class LLMWorkload:
         context = context if context and context > 0 else None
         if llm.has_turns:
             context = min(context or llm.max_episode_tokens, llm.max_episode_tokens)
-        self._train = Prompts(inputs.train, chat, context, llm)
-        self._held_out = self._train if inputs.held_out is inputs.train else None
-        if inputs.held_out and not self._held_out:
-            self._held_out = Prompts(inputs.held_out, chat, context, llm)
-        prompt_sets = dict.fromkeys(filter(None, [self._train, self._held_out]))
+        datasets = dict.fromkeys([inputs.train, *inputs.held_out.values()])
+        measured = {dataset: Prompts(dataset, chat, context, llm) for dataset in datasets}
+        self._train, prompt_sets = measured[inputs.train], measured.values()
         self._max_tokens = max(prompts.longest for prompts in prompt_sets) + llm.max_new_tokens
         if context and llm.has_turns:
             self._max_tokens = context
+        self._builder = TaskBuilder(llm, chat, config.seed, self._max_tokens)
+        held_out = {name: measured[dataset] for name, dataset in inputs.held_out.items()}
+        self._held_out = HeldOut(config, llm, held_out, self._builder)
         self._transfer = transfer_of(config, llm)
         self.sends_directly = self._transfer != "portable"
         self._shapes = ModelShapes(model.shapes)
@@ -124,10 +121,10 @@ class LLMWorkload:
             cache = cache_bytes(self._job())
             self.vllm_arguments = arguments(config, self._llm, self._max_tokens, cache, adapted)
         self.notes = [note for prompts in prompt_sets for note in prompts.notes]
-        self.notes += _model_notes(config, self._llm, model)
+        self.notes += [*self._held_out.notes, *_model_notes(config, self._llm, model)]
         if self._llm.old_logprobs == "sampler" and not llm.old_logprobs:
             self.notes.append("this run keeps the loss that it had: llm.old_logprobs=sampler")
-        if self._held_out and not config.eval.every:
+        if held_out and not config.eval.every:
             self.notes.append("eval.data is set, but nothing is evaluated until eval.every is too")
         if chat.explains_tools:
             self.notes.append(
@@ -206,21 +203,14 @@ class LLMWorkload:
     def task(self, index: int) -> Task:
         epoch, place = divmod(index, len(self._train.rows))
         if epoch != self._epoch:
-            rng = np.random.default_rng([self._config.seed, _SHUFFLE, epoch])
+            rng = np.random.default_rng([self._config.seed, Stream.SHUFFLE, epoch])
             self._epoch, self._order = epoch, rng.permutation(self._train.rows)
-        row, llm = int(self._order[place]), self._llm
-        payload = self._payload(self._train, row, llm.group_size, llm.temperature, (_TRAIN, index))
+        row, sampling = int(self._order[place]), (self._llm.group_size, self._llm.temperature)
+        payload = self._builder.payload(self._train, row, *sampling, (Stream.TRAIN, index))
         return Task({"row": row, "epoch": epoch}, payload)
 
     def eval_tasks(self, workers: int) -> list[Task]:
-        prompts, samples = self._held_out, self._config.eval.samples
-        assert prompts is not None
-        if (temperature := self._config.eval.temperature) is None:
-            temperature = self._llm.temperature if samples > 1 else 0.0
-        # Every evaluation draws the same random numbers, so only the model changes the score.
-        rows = prompts.rows.tolist()
-        payloads = {r: self._payload(prompts, r, samples, temperature, (_EVAL, r)) for r in rows}
-        return [Task({"held-out row": row}, payload) for row, payload in payloads.items()]
+        return self._held_out.tasks()
 
     def check(self, group: Group) -> None:
         self._early_stop.check(group)
@@ -234,14 +224,10 @@ class LLMWorkload:
         return {"speed/tokens_per_s": sum(t.length for g in groups for t in g.payload) / seconds}
 
     def summarise_eval(self, groups: Sequence[Group]) -> Metrics:
-        if 2 * sum(group.outcome is Outcome.FAILED for group in groups) > len(groups):
-            raise RunError(failed_rewards(groups))
-        return {
-            "eval/rows": len(groups),
-            **accuracy_metrics(groups, self._config.eval.pass_reward),
-            **metrics.reward_metrics(groups, "eval/reward_", "eval/rewards/"),
-            **metrics.length_metrics(groups, "eval/"),
-        }
+        return self._held_out.metrics(groups)
+
+    def answers(self, groups: Sequence[Group]) -> list[Answer]:
+        return self._held_out.answers(groups)
 
     def examples(self, groups: Sequence[Group]) -> list[Example]:
         return [
@@ -253,17 +239,6 @@ class LLMWorkload:
     def _job(self) -> JobShape:
         prompt = self._max_tokens - self._llm.max_new_tokens
         return JobShape(self._config, self._llm, self._shapes, prompt)
-
-    def _payload(
-        self, prompts: Prompts, index: int, samples: int, temperature: float, key: tuple[int, int]
-    ) -> PromptTask:
-        """Build the task for one row. `key` selects its random stream under the run's seed."""
-        llm, row, seed = self._llm, prompts.dataset[index], (self._config.seed, *key)
-        (prompt,) = prompts.tokens([index])
-        request = Request(
-            prompt, samples, llm.max_new_tokens, temperature, seed, top_p=llm.top_p, top_k=llm.top_k
-        )
-        return PromptTask(request, row, self.chat.opening(row[llm.prompt_key]), self._max_tokens)
 
 
 def _require_updatable(llm: LLMConfig, model: ModelInfo) -> None:

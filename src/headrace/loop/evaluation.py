@@ -3,7 +3,8 @@
 import itertools
 from dataclasses import replace
 
-from headrace.core.types import Metrics
+from headrace.analysis.answers import NOT_COMPARABLE, accuracy_change, answers_file, write_answers
+from headrace.core.types import Group, Metrics
 from headrace.diagnose.failure import RunError
 from headrace.loop.buffer import Dispatcher, GroupState, RolloutBuffer
 from headrace.loop.context import RunContext
@@ -61,7 +62,20 @@ class Evaluator:
             return None
         groups = [state.result for state in self._states if state.result]
         self._end()
-        return {"eval/version": version, **self._context.workload.summarise_eval(groups)}
+        return self._concluded(version, groups)
+
+    def _concluded(self, version: int, groups: list[Group]) -> Metrics:
+        """Save an evaluation's answers, and return its metrics."""
+        context = self._context
+        metrics = {"eval/version": version, **context.workload.summarise_eval(groups)}
+        if answers := context.workload.answers(groups):
+            context.directory.require()
+            write_answers(answers_file(context.out, version), answers)
+            if version and (start := answers_file(context.out, 0)).exists():
+                metrics |= accuracy_change(start, answers, context.config.eval.set_names)
+                if "eval/accuracy_change" not in metrics:
+                    context.events.incident("not_comparable", NOT_COMPARABLE)
+        return metrics
 
     def _abandon(self, error: RunError) -> None:
         """Give up an evaluation that has no worker, so that training can go on."""

@@ -43,6 +43,6 @@ def _setting(config: Config, name: str) -> object:
 
 
 def _is_cached(value: object) -> bool:
-    if isinstance(value, list):
-        return any(map(_is_cached, value))
+    if isinstance(value, list | dict):
+        return any(map(_is_cached, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str | Path) and _CACHE in str(value).replace("\\", "/")

@@ -5,6 +5,7 @@ Rich redraws the status line from a thread of its own.
 
 import math
 import os
+import re
 import statistics
 import sys
 import time
@@ -25,6 +26,7 @@ from headrace.diagnose.redact import hide_remembered
 _PACE_WINDOW = 20  # steps
 _EVERY_LINE_UP_TO = 50  # steps; a longer run of quick ones would flood the terminal
 _LINE_EVERY_S = 1
+_ACCURACY = re.compile(r"eval/(?!rewards/)([^/]+/)?accuracy")
 
 
 class Progress:
@@ -74,7 +76,8 @@ class Progress:
             self.say(self._line(metrics))
         for result in evaluations:
             label = self._label(int(result["eval/version"]))
-            self.say(f"{label}  held-out reward {result['eval/reward_mean']:.3f}", "bold")
+            rows = [f"{name} {value}" for name, value in held_out_summary(result).items()]
+            self.say(f"{label}  " + f"\n{'':{len(label)}}  ".join(rows), "bold")
 
     def close(self) -> None:
         if self._live:
@@ -112,6 +115,30 @@ class Progress:
             Text(f"{self._done}/{self._steps}  {self.status}  {left}"),
         )
         return row
+
+
+def held_out_summary(metrics: Metrics) -> dict[str, str]:
+    """Word an evaluation's main results, by their labels."""
+    rows = {}
+    if "eval/reward_mean" in metrics:
+        rows["held-out reward"] = estimate(metrics, "eval/reward_mean")
+    for prefix in (name.removesuffix("accuracy") for name in metrics if _ACCURACY.fullmatch(name)):
+        parts = [estimate(metrics, f"{prefix}accuracy")]
+        if (change := f"{prefix}accuracy_change") in metrics:
+            parts.append(f"{estimate(metrics, change)} since step 0")
+        if unscored := metrics.get(f"{prefix}unscored"):
+            parts.append(f"{unscored:.0f} unscored")
+        rows[f"{prefix.removeprefix('eval/').replace('/', ' ')}accuracy"] = ", ".join(parts)
+    return rows
+
+
+def estimate(metrics: Metrics, name: str) -> str:
+    """Word a metric, with its interval if it has one."""
+    style = "+.3f" if name.endswith("_change") else ".3f"
+    if f"{name}_low" not in metrics:
+        return f"{metrics[name]:{style}}"
+    value, low, high = (format(metrics[name + end], style) for end in ("", "_low", "_high"))
+    return f"{value} (95%: {low} to {high})"
 
 
 def _unit(metric: str) -> str:
