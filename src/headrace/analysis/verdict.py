@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from headrace.analysis.advice import Advice, advise
 from headrace.analysis.bottleneck import find_bottleneck
-from headrace.analysis.health import Health
 from headrace.analysis.profile import Profile
 from headrace.diagnose.failure import labelled
 
@@ -25,14 +24,12 @@ _OTHER_REMEDIES = {
 
 @dataclass(frozen=True)
 class Verdict:
-    """What limits a run and what to change. Its fields are the keys of `headrace report --json`."""
+    """What limits a run and what to change. Its fields are keys of `headrace report --json`."""
 
     bottleneck: str | None
     evidence: str
     """One sentence on each line."""
     advice: list[Advice]
-    warnings: list[str]
-    """Signs that learning is going wrong."""
 
     @property
     def title(self) -> str:
@@ -43,15 +40,12 @@ class Verdict:
 
     def __str__(self) -> str:
         rows = [("seen", self.evidence), ("try", "\n".join(map(str, self.advice)))]
-        rows += [("watch", warning) for warning in self.warnings]
         return labelled(self.title, [(label, text) for label, text in rows if text])
 
 
-def speed_verdict(profile: Profile, health: Health) -> Verdict:
-    """Return the speed verdict for a run, with its health warnings."""
-    layout, warnings = profile.layout, list(health.warnings().values())
-    if not (layout and (bottleneck := find_bottleneck(profile))):
-        return Verdict(None, "no step has been trained", [], warnings)
+def speed_verdict(profile: Profile) -> Verdict:
+    if not ((layout := profile.layout) and (bottleneck := find_bottleneck(profile))):
+        return Verdict(None, "no step has been trained", [])
     name, evidence = bottleneck.name, [bottleneck.evidence]
     if name in ("generation", "environment", "filtering"):
         if layout.rollout_on_gpu and layout.most_workers <= layout.workers:
@@ -61,4 +55,4 @@ def speed_verdict(profile: Profile, health: Health) -> Verdict:
             evidence.append(f"the workers already use {cores}, so more workers would not help")
     if not (advice := advise(profile, name)):
         evidence.append(f"no setting is predicted to give a 10% speed-up; {_OTHER_REMEDIES[name]}")
-    return Verdict(name, "\n".join(evidence), advice, warnings)
+    return Verdict(name, "\n".join(evidence), advice)

@@ -1,4 +1,4 @@
-"""Reporting on a live run: events, Prometheus, trackers, the status line and the speed verdict."""
+"""Reporting on a live run: events, Prometheus, trackers, the status line and the verdicts."""
 
 import functools
 import os
@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from headrace.analysis.bottleneck import find_bottleneck
-from headrace.analysis.health import Health
+from headrace.analysis.learning.live import LearningMonitor
 from headrace.analysis.profile import Profile, RunLayout
 from headrace.analysis.verdict import speed_verdict
 from headrace.config import Config
@@ -58,7 +58,8 @@ class Telemetry:
 
     def __init__(self, config: Config, workload: Workload, out: Path, progress: Progress) -> None:
         self._config, self._workload, self._out, self._progress = config, workload, out, progress
-        self._profile, self._health, self._system = Profile(), Health(), _SystemMetrics()
+        self._profile, self._system = Profile(), _SystemMetrics()
+        self._learning = LearningMonitor(out)
         self.events = Events(out / "events.jsonl", progress, [self._system, self._profile])
         self._series: prometheus.RunSeries | None = None
         self._examples: dict[float, list[Example]] = {}
@@ -134,7 +135,6 @@ class Telemetry:
     def step(self, metrics: Metrics, groups: Sequence[Group]) -> None:
         if self._series:
             self._series.step(metrics)
-        self._health.add(metrics)
         if self._trackers and metrics["step"] % _EXAMPLES_EVERY == 1:
             self._examples[metrics["step"]] = [
                 Example(hide_remembered(prompt), hide_remembered(completion), reward)
@@ -142,16 +142,20 @@ class Telemetry:
             ]
 
     def review(self) -> None:
-        """Show any new health warning or speed verdict. An error here must not end the run."""
-        try:
+        """Show the speed verdict, if it is new and due."""
+        with self._never_fatal():
             self._review()
-        except Exception as error:
-            logger.debug("the speed verdict failed", exc_info=True)
-            if self._is_first("no_verdict"):
-                self.events.incident("no_verdict", f"there is no verdict: {Cause.of(error)}")
+
+    def rewind(self) -> None:
+        """Follow the logs back to the checkpoint that the loop starts from."""
+        with self._never_fatal():
+            self._learning.rewind()
 
     def track(self, line: Metrics) -> None:
-        """Send a line of `metrics.jsonl` to the trackers."""
+        """Send a line of `metrics.jsonl` to the trackers, and warn if learning is going wrong."""
+        with self._never_fatal():
+            for finding in self._learning.add(line):
+                self.events.incident(f"learning_{finding.kind}", str(finding), repeat=True)
         system, self._system.latest = self._system.latest, {}
         examples = self._examples.pop(line["step"], [])
         for tracker in self._trackers:
@@ -173,16 +177,23 @@ class Telemetry:
         if self._series:
             self._series.phases.set(phase)
 
+    @contextmanager
+    def _never_fatal(self) -> Iterator[None]:
+        """An error in judging a run must not end it."""
+        try:
+            yield
+        except Exception as error:
+            logger.debug("a verdict failed", exc_info=True)
+            if self._is_first("no_verdict"):
+                self.events.incident("no_verdict", f"there is no verdict: {Cause.of(error)}")
+
     def _review(self) -> None:
         bottleneck = find_bottleneck(self._profile)
         self._bottleneck = bottleneck.name if bottleneck else None
-        for kind, warning in self._health.warnings().items():
-            if self._is_first(kind):
-                self.events.incident(f"health_{kind}", warning)
         is_due = time.monotonic() >= self._next_verdict and self._profile.trained >= _FEWEST_STEPS
         if bottleneck and is_due and self._is_first(bottleneck.name):
             self._next_verdict = time.monotonic() + _VERDICT_EVERY_S
-            self._progress.say(str(speed_verdict(self._profile, Health())))
+            self._progress.say(str(speed_verdict(self._profile)))
 
     def _is_first(self, topic: str) -> bool:
         is_first = topic not in self._said

@@ -7,7 +7,6 @@ import pytest
 
 from headrace.analysis.advice import advise
 from headrace.analysis.bottleneck import find_bottleneck
-from headrace.analysis.health import Health
 from headrace.analysis.prediction import Predictor
 from headrace.analysis.profile import Cost, Profile, RunLayout
 from headrace.analysis.verdict import speed_verdict
@@ -95,12 +94,12 @@ def test_a_lone_worker_whose_weights_cost_the_most_is_advised_into_the_driver():
 
 
 def test_the_verdict_gives_each_sides_shares_and_the_advice():
-    verdict = speed_verdict(recorded(LAYOUT, {SYNC: 5}, loading=1), Health())
+    verdict = speed_verdict(recorded(LAYOUT, {SYNC: 5}, loading=1))
     learner, worker = verdict.evidence.splitlines()
     assert re.findall(r"\d+(?=%)", learner) == ["62", "25", "12"]  # 5, 2 and 1 of 8 seconds
     assert re.findall(r"\d+(?=%)", worker) == ["75", "12", "12"]
     assert "2.7x  rollout.workers=0" in str(verdict)
-    assert speed_verdict(begun(LAYOUT), Health()).bottleneck is None
+    assert speed_verdict(begun(LAYOUT)).bottleneck is None
 
 
 def test_a_replaced_worker_keeps_the_time_of_the_one_before():

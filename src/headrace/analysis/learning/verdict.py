@@ -1,15 +1,94 @@
-"""The learning verdict."""
+"""The learning verdict: the checks, in the order of their causes, and what to say if none fires."""
 
+from collections.abc import Callable, Collection
 from pathlib import Path
 
+from headrace.analysis.learning import hacking, held_out, progress, signal, stability
 from headrace.analysis.learning.finding import Finding, LearningVerdict
-from headrace.analysis.learning.history import History
+from headrace.analysis.learning.history import CORRECT, REWARD, History
+from headrace.analysis.learning.records import RunRecords
+
+Check = Callable[[RunRecords], Finding | None]
+
+# Each check, with the earlier ones whose findings would explain its own.
+CHECKS: dict[Check, tuple[Check, ...]] = {
+    stability.sampler_mismatch: (),
+    hacking.reward_hacking: (),
+    stability.gradient_spike: (),
+    stability.entropy_collapse: (),
+    progress.getting_worse: (hacking.reward_hacking,),
+    stability.stale_samples: (stability.sampler_mismatch, progress.getting_worse),
+    signal.truncated: (),
+    signal.too_hard_or_easy: (
+        hacking.reward_hacking,
+        stability.entropy_collapse,
+        progress.getting_worse,
+        signal.truncated,
+    ),
+    progress.overfitting: (hacking.reward_hacking, progress.getting_worse),
+}
+CHECKS[progress.no_progress] = tuple(CHECKS)
+
+
+def find(run: RunRecords, known: Collection[Check] = ()) -> dict[Check, Finding]:
+    """Run the checks, except those whose findings are `known`."""
+    found: dict[Check, Finding] = {}
+    for check, causes in CHECKS.items():
+        is_explained = any(other in found or other in known for other in (check, *causes))
+        if run.step and not is_explained and (finding := check(run)):
+            found[check] = finding
+    return found
 
 
 def learning_verdict(history: History, folder: Path) -> LearningVerdict:
     """Judge the run in `folder`, whose metrics `history` has been given."""
-    parts = {kind: warning.split("; ", 1) for kind, warning in history.warnings().items()}
-    findings = [Finding(kind, 0, summary, fix) for kind, (summary, fix) in parts.items()]
+    if not history.step:
+        return LearningVerdict("unclear", "there is no learning verdict", ["no step was trained"])
+    run = RunRecords(history, folder)
+    findings = list(find(run).values())
+    accuracy, reward = held_out.accuracy_change(history), held_out.reward_change(history)
+    # A reward that never reaches `eval.pass_reward`, or always does, makes accuracy meaningless.
+    if accuracy and not run.has_correct and accuracy.before == accuracy.after in (0, 1):
+        accuracy = None
+    evaluated, rise = accuracy or reward, run.reward_rise()
+    evidence, caveats = _evidence(run, evaluated), _caveats(run, findings, bool(evaluated))
     if findings:
-        return LearningVerdict("problem", "learning is going wrong", findings=findings)
-    return LearningVerdict("unclear", "there is no sign of trouble")
+        title = f"learning is going wrong: {findings[0].kind.replace('_', ' ')}"
+        return LearningVerdict("problem", title, evidence, findings, caveats)
+    if (evaluated and evaluated.rose()) or (rise and not accuracy):
+        return LearningVerdict("learning", "this run is learning", evidence, caveats=caveats)
+    title = "it is too early to say whether this run is learning"
+    if rise:
+        title = "the training reward has risen, but held-out accuracy is still within its noise"
+    return LearningVerdict("unclear", title, evidence, caveats=caveats)
+
+
+def _evidence(run: RunRecords, evaluated: held_out.HeldOutChange | None) -> list[str]:
+    lines = [evaluated.describe()] if evaluated else []
+    labels = {REWARD: "the training reward", CORRECT: "the share of correct completions"}
+    for metric, label in labels.items():
+        change = (metric == REWARD and run.reward_rise()) or run.changes(metric)[0]
+        if change.error >= 0:
+            noise = "beyond" if change.rose() or change.fell() else "within"
+            lines.append(f"{label} went {change}, which is {noise} its noise")
+    explained = {REWARD} if run.history.spikes else set()
+    for jump in [*run.history.spikes[:1], *run.history.jumps[:2]]:
+        if jump.value == jump.value and jump.metric not in explained:
+            lines.append("; ".join([stability.describe_jump(jump), *run.rows_of(jump.step)]))
+    return lines
+
+
+def _caveats(run: RunRecords, findings: list[Finding], is_evaluated: bool) -> list[str]:
+    caveats = []
+    if run.is_llm and not hacking.can_be_judged(run):
+        caveats.append(hacking.CANNOT_JUDGE)
+    if run.is_llm and not is_evaluated and not run.setting("eval.every", 0):
+        caveats.append("nothing was measured on held-out rows; set eval.data and eval.every")
+    if not findings and (share := signal.few_gradients(run)) is not None:
+        right, wrong = signal.ties(run)
+        if len(right) > len(wrong):
+            caveats.append(
+                f"only {share:.0%} of groups still give a gradient, as the model now gets most "
+                "rows right; stop here, or use harder rows"
+            )
+    return caveats

@@ -91,7 +91,7 @@ def read_run(folder: Path) -> Run:
         is_gym=is_gym,
         failure=failure,
         learning=learning_verdict(history, folder),
-        verdict=speed_verdict(profile, history),
+        verdict=speed_verdict(profile),
         curves=curves,
         usage={role: sample.items for role, sample in usage.items()},
         incidents=sorted(notes, key=lambda note: note["time"]),

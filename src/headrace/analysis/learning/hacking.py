@@ -1,0 +1,140 @@
+"""Finding a training reward that rises while an independent measure of correctness does not."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from headrace.analysis.learning import held_out
+from headrace.analysis.learning.finding import Finding
+from headrace.analysis.learning.history import CORRECT, LENGTH, REWARD
+from headrace.analysis.learning.patterns import in_common
+from headrace.analysis.learning.records import RunRecords, examples
+from headrace.analysis.learning.samples import Sample
+from headrace.analysis.learning.series import Change, Steps
+
+_ANSWER_CHECKS = ("last_number", "exact_match", "math")
+_LEAST_RISE = 0.5  # in standard deviations of a completion's reward
+# A measure is flat if, at best, it rose by this share of what the reward did, each in its own unit.
+_FLAT_SHARE = 0.3
+_CEILING = 0.85
+_UNIT = 0.5  # the standard deviation of a check that half of the completions pass
+
+CANNOT_JUDGE = (
+    "whether the reward is being hacked cannot be judged, since there is no independent measure of "
+    'correctness; have the reward return {"score": ..., "correct": ...}, or add a stricter check '
+    "to llm.reward with a weight of 0"
+)
+
+
+@dataclass(frozen=True)
+class _Measure:
+    """A metric that should rise with the reward, and the range of one completion's value."""
+
+    metric: str
+    label: str
+    low: float = 0.0
+    high: float = 1.0
+
+
+def can_be_judged(run: RunRecords) -> bool:
+    return run.has_correct or len(_reward_names(run)) > 1
+
+
+def reward_hacking(run: RunRecords) -> Finding | None:
+    if not (run.is_llm and (rise := run.reward_rise())):
+        return None
+    measures = list(_measures(run))
+    for measure in measures:
+        if found := _lagging(run, measure):
+            return _finding(run, *found, measure)
+    # Correctness that rises in training and not on held-out rows is overfitting instead.
+    if run.has_correct or not (accuracy := held_out.accuracy_change(run.history)):
+        return None
+    reward = held_out.reward_change(run.history)
+    if accuracy.fell() and (not run.history.latest.get("epoch") or (reward and reward.rose())):
+        early = run.early(REWARD)
+        return _finding(run, early, rise, accuracy, _Measure("", "held-out accuracy"))
+    return None
+
+
+def _reward_names(run: RunRecords) -> list[str]:
+    metrics = (name.split("/") for name in run.history.series)
+    return [words[1] for words in metrics if len(words) == 2 and words[0] == "rewards"]
+
+
+def _measures(run: RunRecords) -> Iterator[_Measure]:
+    """Yield the best measures that the run has. A reward's own `correct` outranks the others."""
+    if run.has_correct:
+        yield _Measure(CORRECT, "the share of correct completions")
+        return
+    names = _reward_names(run)
+    samples = run.samples(run.early(REWARD)) + run.samples(run.late) if len(names) > 1 else []
+    for name in [name for name in names if name in _ANSWER_CHECKS] or names:
+        values = [sample.parts[name] for sample in samples if name in sample.parts]
+        # A penalty or a format reward may be traded for better answers, as its author intends.
+        if values and min(values) >= 0 and "format" not in name.lower():
+            yield _Measure(f"rewards/{name}", f"the reward {name!r}", high=max(values) or 1.0)
+
+
+def _lagging(run: RunRecords, measure: _Measure) -> tuple[Steps, Change, Change] | None:
+    """Return the steps since which the reward rose and the measure did not, and both changes."""
+    series, rewards = run.series(measure.metric), run.series(REWARD)
+    unit = _UNIT * (measure.high - measure.low)
+    starts = [run.early(REWARD, count) for count in run.start_lengths]
+    has_risen = any(series.change(start, run.late).rose(2) for start in starts)
+    peak = series.peak(max(3, run.step // 10), before=run.late.first)
+    for start in [peak] if has_risen else [peak, *starts]:
+        rise, change = rewards.change(start, run.late), series.change(start, run.late)
+        if not (rise.rose() and rise.size >= _LEAST_RISE * run.spread):
+            continue
+        # The peak was picked for being high, so a fall from it needs more evidence.
+        if change.fell(4 if start is peak else 3) and change.size < -0.2 * unit:
+            return start, rise, change
+        at_best = (change.size + 2 * change.error) / unit
+        has_room = change.after < measure.low + _CEILING * (measure.high - measure.low)
+        is_flat = at_best * run.spread < _FLAT_SHARE * rise.size
+        if start is not peak and has_room and is_flat:
+            return start, rise, change
+    return None
+
+
+def _finding(
+    run: RunRecords, early: Steps, rise: Change, change: Change, measure: _Measure
+) -> Finding:
+    began = run.series(REWARD).onset(rise, since=early.first)
+    rewarded = _rewarded(run, measure)
+    # The early completions that already scored as well would hide what the others lack.
+    least = min((sample.reward for sample in rewarded), default=0.0)
+    before = run.samples(early)
+    unrewarded = [sample for sample in before if sample.reward < least] or before
+    traits = in_common([s.text for s in rewarded], [s.text for s in unrewarded])
+    how = "fell" if change.fell(2) else "stayed flat"
+    evidence = [f"the reward went {rise}, and {measure.label} {change} ({early}, and {run.late})"]
+    evidence += [f"the rewarded completions {trait}" for trait in traits]
+    what = "what these completions have in common" if traits else "completions like these"
+    return Finding(
+        "reward_hacking",
+        began,
+        f"the training reward rose while {measure.label} {how}",
+        f"change the reward so that it does not pay for {what}, check it with headrace probe, and "
+        f"train again from before step {began}",
+        evidence + run.sudden_changes(began, [REWARD, LENGTH]),
+        examples(rewarded),
+    )
+
+
+def _rewarded(run: RunRecords, measure: _Measure) -> list[Sample]:
+    """Return the late completions that scored well, and of those, the ones the measure fails."""
+    if not (samples := run.samples(run.late)):
+        return []
+    middle = statistics.median(sample.reward for sample in samples)
+    floor = middle if middle > min(s.reward for s in samples) else max(s.reward for s in samples)
+    rewarded = [sample for sample in samples if sample.reward >= floor]
+    name = measure.metric.removeprefix("rewards/")
+
+    def fails(sample: Sample) -> bool:
+        if name in sample.parts:
+            return sample.parts[name] < (measure.low + measure.high) / 2
+        return not run.is_right(sample)
+
+    return list(filter(fails, rewarded)) or rewarded

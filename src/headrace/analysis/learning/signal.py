@@ -1,0 +1,121 @@
+"""Finding a task that gives too little to learn from: too hard, too easy, or cut off."""
+
+from statistics import fmean
+
+from headrace.analysis.intervals import wilson
+from headrace.analysis.learning.finding import Finding
+from headrace.analysis.learning.history import GROUPS, LENGTH, REWARD, SPREAD, TRUNCATION
+from headrace.analysis.learning.history import WITH_GRADIENT as GRADIENTS
+from headrace.analysis.learning.records import RunRecords, examples
+from headrace.analysis.learning.samples import Sample
+from headrace.analysis.learning.series import Steps, number
+
+# Few groups give a gradient if under the first share do, and surely under the second.
+_FEW, _SURELY_FEW = 0.2, 0.35
+_MUCH_TRUNCATION = 0.3
+_PATIENCE = 20  # steps
+
+
+def truncated(run: RunRecords) -> Finding | None:
+    rate = run.change(TRUNCATION)
+    if not (run.has_settled and rate.after > _MUCH_TRUNCATION):
+        return None
+    is_learning = run.reward_rise(errors=2)
+    if is_learning and rate.fell(1):  # the model is learning to finish in time
+        return None
+    samples = run.samples(run.late)
+    cut, ended = ([s for s in samples if s.is_cut is wanted] for wanted in (True, False))
+    is_stuck = not is_learning and run.step >= min(_PATIENCE, run.planned_steps)
+    if not (is_stuck or run.setting("llm.mask_truncated", False) or _costs_reward(run, cut, ended)):
+        return None
+    limit = run.setting("llm.max_new_tokens", 0)
+    began = run.series(TRUNCATION).crossing(_MUCH_TRUNCATION, upward=True)
+    evidence = [f"{rate.before:.0%} were cut off at the start"]
+    if cut and ended:
+        scores = (number(fmean(sample.reward for sample in part)) for part in (cut, ended))
+        evidence.append("those that are cut off score {}, and the others {}".format(*scores))
+    episodes = ", llm.max_turns or llm.max_episode_tokens" if _has_turns(run) else ""
+    return Finding(
+        "truncated",
+        began,
+        f"{rate.after:.0%} of completions are cut off before they end",
+        f"raise llm.max_new_tokens (now {limit}){episodes}; headrace probe measures the length "
+        "that they need. If they ramble, set llm.stop or llm.truncation_penalty",
+        evidence + run.sudden_changes(began, [LENGTH]),
+        examples(cut),
+    )
+
+
+def _has_turns(run: RunRecords) -> bool:
+    return "completion/turns_mean" in run.history.latest
+
+
+def _costs_reward(run: RunRecords, cut: list[Sample], ended: list[Sample]) -> bool:
+    """Whether the cut-off completions score clearly worse, or all get the same failing score."""
+    if len({sample.reward for sample in cut}) == 1 and not run.is_right(cut[0]):
+        return not ended or cut[0].reward < max(sample.reward for sample in ended) or not run.spread
+    if not (cut and ended):
+        return False
+    loss = fmean(sample.reward for sample in ended) - fmean(sample.reward for sample in cut)
+    return loss > run.spread * max(0.25, 3 * (1 / len(cut) + 1 / len(ended)) ** 0.5)
+
+
+def few_gradients(run: RunRecords) -> float | None:
+    """Return the share of the recent groups that gave a gradient, if it is surely small."""
+    steps = run.whole if run.step < _PATIENCE else Steps(run.step // 2 + 1, run.step)
+    share = run.series(GRADIENTS).mean(steps)
+    groups = round(run.series(GROUPS).mean(steps) * (steps.last - steps.first + 1))
+    is_few = run.is_llm and share < _FEW and groups and wilson(share, groups)[1] < _SURELY_FEW
+    return share if is_few else None
+
+
+def ties(run: RunRecords) -> tuple[list[Sample], list[Sample]]:
+    """Return one completion of each late group with equal rewards: the right, and the wrong."""
+    tied = [group[0] for group in run.groups(run.late) if len({s.reward for s in group}) == 1]
+    return [s for s in tied if run.is_right(s)], [s for s in tied if not run.is_right(s)]
+
+
+def too_hard_or_easy(run: RunRecords) -> Finding | None:
+    if not run.is_llm:
+        return _no_reward(run)
+    if not run.has_settled or (share := few_gradients(run)) is None:
+        return None
+    right, wrong = ties(run)
+    is_easy = len(right) > len(wrong)
+    began_easy = is_easy and run.change(GRADIENTS).before < _SURELY_FEW and _began_right(run)
+    if not (right or wrong) or (run.reward_rise(errors=2) and not began_easy):
+        return None
+    began = run.series(GRADIENTS).crossing(_SURELY_FEW, upward=False)
+    counts = f"{len(wrong)} were all wrong and {len(right)} all right"
+    evidence = [f"of {len(run.groups(run.late))} groups from {run.late}, {counts}"]
+    evidence += run.sudden_changes(began, [REWARD])
+    few = f"only {share:.0%} of groups give a gradient"
+    if is_easy:
+        summary = f"{few}, because the model already gets the prompts right"
+        fix = "use harder rows; if these completions are not right, make the reward stricter"
+        return Finding("too_easy", began, summary, fix, evidence, examples(right))
+    summary = f"{few}, because the model gets nearly every prompt wrong"
+    fix = (
+        "check that the reward accepts a right answer; if it does, add easier rows, give partial "
+        "credit, start from a stronger model, or raise llm.group_size"
+    )
+    return Finding("too_hard", began, summary, fix, evidence, examples(wrong))
+
+
+def _began_right(run: RunRecords) -> bool:
+    first = run.samples(run.early(REWARD))
+    return 2 * sum(map(run.is_right, first)) > len(first)
+
+
+def _no_reward(run: RunRecords) -> Finding | None:
+    """Find an agent whose episodes have all had the same return."""
+    episodes = run.history.latest.get("episode/count", 0)
+    if not (run.has_settled and episodes >= _PATIENCE) or run.series(SPREAD).mean(run.whole):
+        return None
+    return Finding(
+        "too_hard",
+        1,
+        "every episode has had the same return, so no action has done better than another",
+        "shape the reward, start episodes nearer the goal, or raise gym.entropy_coef to explore",
+        [f"all {episodes:,.0f} episodes returned {number(run.series(REWARD).mean(run.whole))}"],
+    )
