@@ -16,7 +16,7 @@ Number = Decimal | Fraction
 NOT_PLAIN = Decimal("NaN")
 """Stands for `10:30`, `2\\pi` or anything else that is not one plain number. Nothing equals it."""
 
-_CONTEXT = 200  # characters on either side of the number
+_CONTEXT = 200  # characters before the number
 _LONGEST_TERM = 1_000  # of a fraction, since making an integer of text takes quadratic time
 
 _LINE_BREAK_AT_A_BRACE = re.compile(r"\n(?:(?<=\{\n)|(?= *[{}]))")  # as in a long \frac
@@ -38,7 +38,7 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         # LaTeX that only changes how the text looks.
-        (r"\\!|\\(?:left|right)(?![a-z])|\\(?:text)?color\{\w+\}", ""),
+        (r"\\! ?|\\(?:left|right)(?![a-z])|\\(?:text)?color\{\w+\}", ""),
         (r"\\(?:text[a-z]{0,6}|math[a-z]{2,4}|mbox|operatorname) ?\{([^{}]*)\}", r"\1"),
         (r"\{([,.])\}", r"\1"),
         (r"(?:(?<=\d,)\\,|(?<=\d,) (?=0))(?=\d{3}(?!\d))", ""),
@@ -88,18 +88,24 @@ _BEFORE_A_PIECE = re.compile(
            |[\d}}]_|\d(?:\*\*|[ ]\*\*[ ])|\d|\.\d{{3}}[ ]         # 101_2, 2**3, 3.141 592
            |\d(?:[:'~\u2013]|[ ]:[ ])                             # 10:30, 5'10, a range, 3 : 4
            |\b\d{{4}}-\d\d?-                                      # 2024-01-15
+           |(?:\}}|\\pi[ ]?|\^\d+|sqrt[ ]?\d+|(?<![\w'])\d*[b-z])(?:[-+]|[ ][-+][ ])  # 2x + 3
         )\Z""",
     re.VERBOSE,
 )
-_DAY_AND_MONTH = re.compile(r"\b\d\d?-\d\d?-\Z")
 _AFTER_A_PIECE = re.compile(
     r"""[)}]*(?:\^(?![{ ]*(?:\\circ|o\b|st|nd|rd|th))             # 2^n, but not 30^\circ
                |[ *]*\\?(?:pi|sqrt)(?![A-Za-z])|[ ]?\\(?:sin|cos|tan|log|ln|frac|overline)
                |[ ]?/[ ]?(?:[xyzn]\b|\\[a-z])                     # 1/x, but not $5/hour
-               |[a-z]{1,2}\^)                                     # 3x^n
+               |[a-z]{1,2}\^|i\b                                  # 3x^n, 2 + 3i
+               |,[ ]?\\infty|[ ]?\\end\{\w?matrix)                # an interval, a vector
     """,
     re.VERBOSE,
 )
+# Pieces that show only on both sides together, each as (before, from the number's start).
+_AROUND_A_PIECE = [
+    (re.compile(r"\b\d\d?-\d\d?-\Z"), re.compile(r"\d{4}")),  # 15-01-2024
+    (re.compile(r"(?:[\d}]|\\infty) ?, ?-?\Z"), re.compile(r"[\w\\{}./]+ ?[)\]]")),  # (3, -4)
+]
 _BRACKET = re.compile(
     rf'(?P<argument>(?:[\^/]|{_FUNCTION}) *[({{]|_\{{|(?<=\}}) ?\{{(?! ?"))|[(){{}}]'
 )
@@ -108,7 +114,7 @@ _BRACKET = re.compile(
 def last_number(text: str) -> Number | None:
     """The value of the last number, `NOT_PLAIN` if it is a piece of something, or None."""
     lines = _LINE_BREAK_AT_A_BRACE.sub(" ", text).splitlines()
-    for line in map(_in_one_notation, filter(None, reversed(lines))):
+    for line in map(_in_one_notation, filter(str.strip, reversed(lines))):
         if last := deque(_NUMBER.finditer(line), maxlen=1):
             return _in_context(last[0])
     return None
@@ -116,10 +122,13 @@ def last_number(text: str) -> Number | None:
 
 def _in_context(found: re.Match[str]) -> Number:
     line, (start, end) = found.string, found.span()
-    before, after = line[max(start - _CONTEXT, 0) : start], line[end : end + _CONTEXT]
-    is_year = len(found[0]) == len("2024") and _DAY_AND_MONTH.search(before)
-    is_piece = is_year or _BEFORE_A_PIECE.search(before) or _AFTER_A_PIECE.match(after)
-    if is_piece or _is_in_an_argument(before):
+    before = line[max(start - _CONTEXT, 0) : start]
+    if (
+        _BEFORE_A_PIECE.search(before)
+        or _AFTER_A_PIECE.match(line, end)
+        or any(left.search(before) and right.match(line, start) for left, right in _AROUND_A_PIECE)
+        or _is_in_an_argument(before)
+    ):
         return NOT_PLAIN
     value = _value(found)
     if value is NOT_PLAIN or not _SIGN.search(before):
