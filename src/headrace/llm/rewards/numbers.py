@@ -33,17 +33,19 @@ _SYMBOLS = str.maketrans(
     }
 )
 _SCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻ⁿ₀₁₂₃₄₅₆₇₈₉", "0123456789+-n0123456789")
-_UNIT = r"(?<![A-Za-z])(?:[kcdmn\u00b5\u03bc]?m|s|ft|in|yd|mi|[A-Za-z]{3,20})"
+_UNIT = r"(?<![A-Za-z])(?:[kcdmn\u00b5\u03bc]?m|m?s|kg|ft|in|yd|mi|[A-Za-z]{3,20})"
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         # LaTeX that only changes how the text looks.
         (r"\\! ?|\\(?:left|right)(?![a-z])|\\(?:text)?color\{\w+\}", ""),
         (r"\\(?:text[a-z]{0,6}|math[a-z]{2,4}|mbox|operatorname) ?\{([^{}]*)\}", r"\1"),
+        # Thousands separators: 70{,}000, 70,\,000, 70\,000 and the full-width comma.
         (r"\{([,.])\}", r"\1"),
         (r"(?:(?<=\d,)\\,|(?<=\d,) (?=0))(?=\d{3}(?!\d))", ""),
         (r"\\[,;: ]", " "),
         (r"(?<=[\uff10-\uff19])\uff0c(?=\d{3}(?!\d))", ","),
+        # One spelling for each operator. The last rule keeps the sign in \approx-5.
         (r"\\(?:times|cdot)(?![a-z])", "*"),
         (r"\\over(?![a-z])", "/"),
         (r"\\[dtcs]frac", r"\\frac"),
@@ -51,14 +53,15 @@ _REWRITES = [
         # The 2 of m^2 and the 1 of x_1 belong to a name, and are not numbers.
         (rf"({_UNIT}\}}?)\^(?:\{{-?\d\}}|-?\d(?!\d))", r"\1"),
         (r"(?<![A-Za-z])([kcm]?m|ft)[23]\b", r"\1"),
-        (r"(?<=[^\W\d_])_(?:\{[^{}]*\}|\d+)", " "),
+        (r"(?<=[^\W\d_])_(?:\{[^{}]*\}|\d+)", ""),
     ]
 ]
-_SPACED_THOUSANDS = re.compile(r"(?<![\d.,^_])[1-9]\d{0,2}(?:[ '_~]\d{3}(?!\d))+")
+_SPACED_THOUSANDS = re.compile(r"(?<![\d.,^])[1-9]\d{0,2}(?:[ '_~]\d{3}(?!\d))+")
 
 # Digits with any commas and points among them. `_decimal` decides whether they are one number.
 _DIGITS = r"(?:\d+(?:[.,]\d+)*|(?<![\w.])\.\d+)"
 _TERM = rf"(?:\{{[ ]?-?{_DIGITS}[ ]?\}}|\d)"
+# A fraction or a mixed number, or else scientific notation, or else a decimal.
 _NUMBER = re.compile(
     rf"""(?:(?P<whole>{_DIGITS})(?:[ ]and[ ]|[ ]|(?=\\)))?
          (?:\\frac[ ]?(?P<top>{_TERM})[ ]?(?P<bottom>{_TERM})
@@ -106,6 +109,7 @@ _AROUND_A_PIECE = [
     (re.compile(r"\b\d\d?-\d\d?-\Z"), re.compile(r"\d{4}")),  # 15-01-2024
     (re.compile(r"(?:[\d}]|\\infty) ?, ?-?\Z"), re.compile(r"[\w\\{}./]+ ?[)\]]")),  # (3, -4)
 ]
+# A bracket right after `}` opens a \frac's second argument, unless it opens a JSON object.
 _BRACKET = re.compile(
     rf'(?P<argument>(?:[\^/]|{_FUNCTION}) *[({{]|_\{{|(?<=\}}) ?\{{(?! ?"))|[(){{}}]'
 )

@@ -83,13 +83,13 @@ def test_keys_and_reasons_are_limited(config, monkeypatch):
     monkeypatch.setattr("headrace.watchdog.heartbeat.notify", notices.append)
 
     def noisy(completion, row):
-        return {"score": 1, "steady": 1, f"{next(calls)}\n{'k' * 999}": 1, "reason": "x" * 10**6}
+        return {"score": 1, "steady": 1, f"{next(calls)}\n{'k' * 999}": 1, "reason": "x" * 600}
 
-    _, groups = run_groups(config, 5, reward=noisy, group_size=20, max_new_tokens=1)
+    _, groups = run_groups(config, 3, reward=noisy, group_size=24, max_new_tokens=1)
     names = [name for name in reward_metrics(groups, "reward/", "") if name.startswith("noisy/")]
     assert len(names) == 64
     assert all(len(name) <= 70 and name.isprintable() for name in names)
-    assert groups[-1].record["reward_numbers"]["noisy/steady"] == [1] * 20
+    assert groups[-1].record["reward_numbers"]["noisy/steady"] == [1] * 24
     assert len(groups[0].record["reasons"][0]) <= 500
     assert len(notices) == 1
 

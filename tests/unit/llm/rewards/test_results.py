@@ -4,7 +4,11 @@ from types import MappingProxyType
 import numpy as np
 import pytest
 import torch
+from support.scoring import sample
 
+from headrace import Config
+from headrace.llm.dry_run import try_reward
+from headrace.llm.rewards.loading import plan_rewards
 from headrace.llm.rewards.results import as_result
 from headrace.llm.types import RewardResult
 
@@ -47,3 +51,16 @@ class Unprintable:
 )
 def test_a_bad_dict_says_what_is_wrong(value, message):
     assert message in as_result(value).message
+
+
+def test_the_dry_run_says_what_it_found_in_a_dict_or_what_is_missing():
+    def check(reward):
+        config = Config(llm={"model": "m", "data": "d", "reward": reward})
+        plan = plan_rewards(config.llm, 1, for_other_processes=True)
+        return try_reward(
+            plan, [sample("a", prompt="?"), sample("b", prompt="?")], config, thorough=True
+        )
+
+    good = check(lambda completion, row: {"score": 2, "correct": True, "n": 1, "pred": "a"})
+    assert "gave 2 (with correct, n)" in good.found
+    assert check(lambda completion, row: {"pred": completion}).status == "fail"
