@@ -6,7 +6,6 @@ from statistics import fmean
 from headrace.analysis.answers import Answer
 from headrace.analysis.intervals import pass_at, wilson, with_interval
 from headrace.core.types import Group, Metrics
-from headrace.diagnose.redact import redact
 
 _NOT_JUDGED = "the first reward does not apply to this row, and no reward gave `correct`"
 
@@ -63,11 +62,11 @@ def _graded(group: Group, graders: list[str], pass_reward: float) -> Answer:
     for index, reward in enumerate(group.rewards):
         score = next((column[index] for column in columns if column[index] is not None), None)
         if reward is None:
-            verdicts[index], reasons[index] = None, reasons[index] or redact(str(group.error))
-        elif verdicts[index] is None and score is None:
-            reasons[index] = reasons[index] or _NOT_JUDGED
-        elif verdicts[index] is None:
+            verdicts[index] = None
+        elif verdicts[index] is None and score is not None:
             verdicts[index] = score >= pass_reward
+        elif verdicts[index] is None:
+            reasons[index] = _NOT_JUDGED
     return record | {
         "rewards": group.rewards,
         "correct": [bool(verdict) for verdict in verdicts],

@@ -88,7 +88,10 @@ class HeldOut:
 
 
 def _metrics(groups: Sequence[Group], answers: Sequence[Answer], prefix: str) -> Metrics:
-    found = accuracy_metrics(answers, prefix)
-    if any(reward is not None for group in groups for reward in group.rewards):
-        found |= metrics.reward_metrics(groups, f"{prefix}reward_", f"{prefix}rewards/")
-    return found | metrics.length_metrics(groups, prefix)
+    judged = sum(said is not None for group in groups for said in group.record.get("correct", ()))
+    return {
+        **accuracy_metrics(answers, prefix),
+        **({f"{prefix}judged": judged} if judged else {}),
+        **metrics.reward_metrics(groups, f"{prefix}reward_", f"{prefix}rewards/"),
+        **metrics.length_metrics(groups, prefix),
+    }
