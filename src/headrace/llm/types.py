@@ -55,6 +55,10 @@ class PromptTask:
     messages: list[Message]
     max_episode_tokens: int
     """The most tokens that an episode's context and its next completion may have together."""
+    is_evaluation: bool = False
+    """Whether its environments get `eval.env_config`."""
+    is_scored: bool = True
+    """If false, no reward or environment is called, and the group's payload is one reply's text."""
 
 
 @dataclass(frozen=True)

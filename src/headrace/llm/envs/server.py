@@ -38,6 +38,7 @@ class EnvRequest:
     row: Row | None = None
     seed: int = 0
     message: Message | None = None
+    is_evaluation: bool = False
 
     def __str__(self) -> str:
         if self.message:
@@ -67,6 +68,8 @@ class EpisodePlan:
     max_turns: int
     longest_reply: int
     """The most characters that are kept of one answer's messages."""
+    for_evaluation: "EpisodePlan | None" = None
+    """The same plan with `eval.env_config` in its arguments, if that is set."""
 
     @property
     def service(self) -> Service:
@@ -103,6 +106,7 @@ class EnvServer:
 
             tools = Toolbox(plan.tools)
             self._make, self.schemas = lambda: tools, tools.schemas
+        self._make_for_evaluation = plan.for_evaluation and _env_factory(plan.for_evaluation)
 
     def __call__(self, request: EnvRequest) -> StepResult | Cause:
         try:
@@ -120,7 +124,8 @@ class EnvServer:
 
     def _answer(self, request: EnvRequest) -> StepResult | Cause:
         if request.row is not None:
-            env = self._open[request.episode] = self._make()
+            make = (request.is_evaluation and self._make_for_evaluation) or self._make
+            env = self._open[request.episode] = make()
             seeded = "seed" in inspect.signature(env.reset).parameters
             options = {"seed": request.seed} if seeded else {}
             opening = self._result(self._awaited(env.reset(request.row, **options)))

@@ -122,7 +122,9 @@ class EpisodeRunner:
         env_seed = int(np.random.default_rng(task.request.seed).integers(1 << 30))
         earned: list[RewardResult] = []
         try:
-            reply: StepResult | Cause = await call_env(row=task.row, seed=env_seed)
+            reply: StepResult | Cause = await call_env(
+                row=task.row, seed=env_seed, is_evaluation=task.is_evaluation
+            )
             if isinstance(reply, StepResult) and reply.messages:
                 trajectory.messages = self._chat.opening(reply.messages)
                 trajectory.prompt_messages = len(trajectory.messages)

@@ -155,11 +155,16 @@ class LLMRolloutWorker:
         return sum(group.task.request.samples for group in self._open.values())
 
     async def _run_group(self, group: OpenGroup) -> None:
-        count = group.task.request.samples
-        episodes = [self._runner.run(group, index, self._generate) for index in range(count)]
-        trajectories = await asyncio.gather(*episodes)
-        await self._runner.score_together(group, trajectories, self._version)
-        self._finished[group.id] = await self._score(group, trajectories)
+        if group.task.is_scored:
+            count = group.task.request.samples
+            episodes = [self._runner.run(group, index, self._generate) for index in range(count)]
+            trajectories = await asyncio.gather(*episodes)
+            await self._runner.score_together(group, trajectories, self._version)
+            result = await self._score(group, trajectories)
+        else:
+            turn = await self._generate(group, group.task.request, 0)
+            result = Group(group.id, Outcome.ZERO_VARIANCE, group.version, [], turn.text)
+        self._finished[group.id] = result
         del self._open[group.id]
         self._open_queued()
 
