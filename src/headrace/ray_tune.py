@@ -66,11 +66,12 @@ def _run_trial(base: Config, config: Config, home: str) -> None:
             f"the settings name, at the same paths as on {home}."
         ) from None
     with trainer:
-        step, was_finished = 0.0, config.steps in steps_in(folder_of(config, out))
-        while step < config.steps:  # a restart may return to an earlier step
+        was_finished = trainer.stop_reason or config.steps in steps_in(folder_of(config, out))
+        is_last = False
+        while not is_last:  # a restart may return to an earlier step
             metrics = trainer.fit() if was_finished else trainer.step()
-            step = metrics["step"]
-            saved = tune.Checkpoint(str(trainer.save())) if step == config.steps else None
+            is_last = bool(was_finished or trainer.stop_reason) or metrics["step"] >= config.steps
+            saved = tune.Checkpoint(str(trainer.save())) if is_last else None
             tune.report(metrics, checkpoint=saved)
 
 

@@ -4,10 +4,10 @@ import atexit
 import gc
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from headrace.analysis.report.page import write_page
 from headrace.analysis.report.reading import read_run
@@ -18,12 +18,12 @@ from headrace.checkpoint.resume import require_same_meaning, require_same_task, 
 from headrace.config import Config
 from headrace.config.root import resolved, to_toml, user_code
 from headrace.core.signals import STOP_SIGNALS, exiting_on
+from headrace.core.types import Group, Task
 from headrace.diagnose.failure import Cause, RunError
-from headrace.diagnose.probes import disk
 from headrace.errors import InputError
 from headrace.loop.context import RunContext
 from headrace.loop.stopping import emergency_checkpoint, save_after, save_last_step
-from headrace.posix import is_disk_full, prefer_huge_pages
+from headrace.posix import prefer_huge_pages
 from headrace.preflight.job import Preflight
 from headrace.runtime.launch import ray_session
 from headrace.sandbox.code_upload import changed_files, frozen
@@ -34,6 +34,8 @@ from headrace.workloads import run_layout
 if TYPE_CHECKING:
     from headrace.core.protocols import Workload
     from headrace.loop.loop import Loop
+
+T = TypeVar("T")
 
 
 class Trainer:
@@ -61,11 +63,16 @@ class Trainer:
 
     @property
     def best(self) -> Path | str | None:
-        """The checkpoint with the best evaluation, under `checkpoint.keep_best`."""
-        if not (best := self._loop and self._loop.saver.best):
+        """The checkpoint with the best evaluation, if the settings keep it."""
+        if not (self._loop and (step := self._loop.saver.best.step)):
             return None
-        folder = self._checkpoints.at(int(best["step"]))
+        folder = self._checkpoints.at(step)
         return folder.local or folder.where
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Which metric reached its threshold in `stop_at` at the last step, or None."""
+        return self._context.stop_reason
 
     def step(self) -> dict[str, float]:
         """Train one step, and return its metrics, with any evaluation that ended meanwhile.
@@ -81,17 +88,35 @@ class Trainer:
         return self._metrics
 
     def fit(self) -> dict[str, float]:
-        """Train the remaining steps, and return the last one's metrics."""
+        """Train until `steps` or `stop_at` is reached, and return the last step's metrics."""
         with self._running():
-            while self._context.version < self.config.steps:
+            context = self._context
+            while context.version < self.config.steps and not context.stop_reason:
                 self._try_step(saves_in_background=True)
+            if context.stop_reason:
+                self._progress.say(f"finished at step {context.version}: {context.stop_reason}")
         return self._metrics
+
+    def evaluate(self) -> dict[str, float]:
+        """Evaluate the current weights, save the answers, and return the metrics.
+
+        The result is not logged, and counts towards neither the best checkpoint nor `stop_at`.
+        """
+        groups = self._run_tasks(self._open_loop().evaluator.tasks())
+        return self._open_loop().evaluator.conclude(self._context.version, groups)
+
+    def generate(self, prompts: Iterable[str | list[dict[str, Any]]]) -> list[str]:
+        """Return a completion of each prompt, which is text or a list of chat messages.
+
+        It is greedy unless `eval.temperature` is set. No reward, environment or tool is called.
+        """
+        tasks = self._context.workload.generation_tasks(prompts)
+        return [group.payload for group in self._run_tasks(tasks)]
 
     def save(self) -> Path | str:
         """Write a checkpoint of this step, unless there is one. Returns its path, or its URL."""
         with self._running():
-            assert self._loop is not None
-            folder = self._loop.save()
+            folder = self._open_loop().save()
         return folder.local or folder.where
 
     def close(self) -> None:
@@ -139,7 +164,7 @@ class Trainer:
             stack.enter_context(rundir.locked(out))
             rundir.check_unused(out)  # another run may have come and gone meanwhile
         try:
-            with _refusing_a_full_disk(out), ExitStack() as run:
+            with rundir.refusing_a_full_disk(out), ExitStack() as run:
                 checkpoints.claim(stack)
                 changes = directory.begin(to_toml(config))
                 progress.say(f"run directory: {out}")
@@ -173,7 +198,8 @@ class Trainer:
             config, workload, self._progress, self._checkpoints, stack
         )
         for note in preflight.notes():
-            context.events.incident("check", note, repeat=True)
+            if note not in workload.notes:  # which the loop shows
+                context.events.incident("check", note, repeat=True)
         watchdog = context.watchdog
         with (
             watchdog.watching(watchdog.deadlines.waits[None]),
@@ -199,15 +225,30 @@ class Trainer:
         last = lines[-1] if lines else {}
         self._metrics = {name: math.nan if value is None else value for name, value in last.items()}
 
+    def _open_loop(self) -> "Loop":
+        if self._is_closed or self._loop is None:
+            raise RuntimeError("this Trainer is closed")
+        return self._loop
+
     def _try_step(self, *, saves_in_background: bool = False) -> bool:
         """Run a step. Returns False if it failed, and every worker was restarted instead."""
+        metrics = self._attempt(lambda loop: loop.step(saves_in_background=saves_in_background))
+        self._metrics = metrics or self._metrics
+        return metrics is not None
+
+    def _run_tasks(self, tasks: list[Task]) -> list[Group]:
+        with self._running():
+            while (groups := self._attempt(lambda loop: loop.evaluator.run_now(tasks))) is None:
+                pass
+        return groups
+
+    def _attempt(self, work: Callable[["Loop"], T]) -> T | None:
+        """Return the result of `work`, or None if it failed and every worker was restarted."""
         context = self._context
-        assert self._loop is not None
         try:
-            self._metrics = self._loop.step(saves_in_background=saves_in_background)
-            return True
+            return work(self._open_loop())
         except (InputError, RunError):
-            self._loop.workers.await_decisions()
+            self._open_loop().workers.await_decisions()
             if not (restart := context.first_error.restart):
                 raise
         context.directory.require()
@@ -220,13 +261,12 @@ class Trainer:
         context.events.phase = None
         with heartbeat.deadline(context.watchdog.deadlines.waits[None]):
             self._start_loop(self._checkpoints.newest())
-        return False
+        return None
 
     @contextmanager
     def _running(self) -> Iterator[None]:
         """Watch the block. If it fails or is interrupted, save what was trained, and close."""
-        if self._is_closed:
-            raise RuntimeError("this Trainer is closed")
+        self._open_loop()
         try:
             with self._watching():
                 try:
@@ -261,18 +301,3 @@ class Trainer:
             write_page(run)
         except Exception as error:  # must not fail a run, nor hide why one failed
             self._progress.warn(f"report.html was not written: {Cause.of(error)}")
-
-
-@contextmanager
-def _refusing_a_full_disk(out: Path) -> Iterator[None]:
-    """Explain a lack of space before the run has a watchdog to do so."""
-    try:
-        yield
-    except OSError as error:
-        if not is_disk_full(error):
-            raise
-        where = Path(error.filename).parent if error.filename else out
-        raise InputError(
-            f"cannot start: {error.strerror}, and {disk(where)}; free space there, and "
-            "run the same command again"
-        ) from None

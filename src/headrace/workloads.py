@@ -117,11 +117,11 @@ def check_engine(config: Config, nodes: list[NodeInfo]) -> Iterator[Check]:
             yield from check_node(node)
 
 
-def workload_of(config: Config) -> "Workload":
+def workload_of(config: Config, start: Checkpoint | None = None) -> "Workload":
     checklist = Checklist(config.checks.skip)
     load = check_job(config, checklist)
     checklist.require()
-    workload = load(None)
+    workload = load(start)
     checklist.require()
     assert workload is not None
     return workload

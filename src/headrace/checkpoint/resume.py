@@ -25,11 +25,16 @@ def starting_points(
         if saved := checkpoints.newest():
             return saved, None
         _require_same_folder(out, checkpoints.folder)
+    return None, initial_checkpoint(config)
+
+
+def initial_checkpoint(config: Config) -> Checkpoint | None:
+    """Return the checkpoint that `checkpoint.init_from` names, if it is set."""
     if not (source := config.checkpoint.init_from):
-        return None, None
+        return None
     if (initial := find_checkpoint(source)).is_llm != bool(config.llm):
         raise InputError(f"checkpoint.init_from: {initial.folder} is of the other workload")
-    return None, initial
+    return initial
 
 
 def require_same_task(saved: Checkpoint, identity: dict[str, str]) -> None:

@@ -15,8 +15,10 @@ from typing import Any
 import filelock
 
 from headrace.config.secrets import redacted_toml
+from headrace.diagnose.probes import disk
 from headrace.errors import InputError
 from headrace.log import ignoring
+from headrace.posix import is_disk_full
 
 LOCK = ".lock"
 _STARTS = ".starts"  # one random id for each time that the run was started
@@ -93,6 +95,21 @@ def locked(path: Path, setting: str = "--out") -> Iterator[None]:
         lock.release()
 
 
+@contextmanager
+def refusing_a_full_disk(out: Path) -> Iterator[None]:
+    """Explain a lack of space before the run has a watchdog to do so."""
+    try:
+        yield
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        where = Path(error.filename).parent if error.filename else out
+        raise InputError(
+            f"cannot start: {error.strerror}, and {disk(where)}; free space there, and "
+            "run the same command again"
+        ) from None
+
+
 class RunDirectory:
     """The directory of this start of a run, which users may delete or move at any time."""
 
@@ -154,8 +171,9 @@ class RunDirectory:
 
 def _differing(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
     for key in old | new:
-        if isinstance(old.get(key), dict) and isinstance(new.get(key), dict):
-            yield from _differing(old[key], new[key], f"{prefix}{key}.")
+        before = old.get(key, {})  # an earlier release lacks the newer tables
+        if isinstance(before, dict) and isinstance(new.get(key), dict):
+            yield from _differing(before, new[key], f"{prefix}{key}.")
         elif old.get(key) != new.get(key):
             yield prefix + key
 

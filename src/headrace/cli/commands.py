@@ -68,7 +68,10 @@ def train(
         metrics = trainer.fit()
         checkpoint, best = trainer.save(), trainer.best
     print(f"steps            {metrics['step']}")
-    print(f"reward           {metrics['reward/mean']:.3f}")
+    if trainer.stop_reason:
+        say(f"finished         {trainer.stop_reason}\n")
+    if "reward/mean" in metrics:  # step 0 has none
+        print(f"reward           {metrics['reward/mean']:.3f}")
     for label, value in held_out_summary(metrics).items():
         say(f"{label:<16} {value}\n")
     if (report := trainer.out / "report.html").exists():

@@ -55,8 +55,8 @@ class EvalConfig(Section):
     the training rows.
     """
     env_config: Arguments = Field(default_factory=dict)
-    """Arguments for the evaluation's environments. Each replaces the one of the same name in
-    `gym.env_config` or `llm.env_config`.
+    """Arguments for the evaluation's environments, which are laid over `gym.env_config` or
+    `llm.env_config`.
     """
     samples: int = Field(1, ge=1)
     """For language models: the number of completions of each held-out prompt."""

@@ -26,6 +26,8 @@ def remarks(config: Config) -> Iterator[tuple[str, str]]:
 def _ignored(config: Config) -> Iterator[tuple[str, list[str]]]:
     if not config.eval.every:
         yield "until eval.every is set", ["eval.workers", "eval.parallel"]
+    elif not config.evaluates_in_parallel:
+        yield "while stop_at names an evaluation's metric", ["eval.parallel"]
     if gym := config.gym:
         yield "in a Gymnasium run", ["eval.samples", "eval.temperature", "eval.pass_reward"]
         if config.rollout.reward_processes:  # with 0, the run does as it was told

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import tomli_w
-from pydantic import Field, PrivateAttr, ValidationError, model_validator
+from pydantic import Field, PrivateAttr, ValidationError, field_validator, model_validator
 
 from headrace.config.evaluation import EvalConfig
 from headrace.config.gym import GymConfig
@@ -43,6 +43,10 @@ class Config(Section):
     """The seed for the order of the rows and for all sampling."""
     steps: int = Field(20, ge=1)
     """The number of training steps."""
+    stop_at: dict[str, float] = Field(default_factory=dict)
+    """A threshold for each of some metrics, such as `{ "eval/reward_mean" = 475 }`. Once any of
+    them is at least its threshold, the run saves and ends.
+    """
     max_restarts: int = Field(3, ge=0)
     """How many actor deaths or node losses the run recovers from before it gives up."""
     llm: LLMConfig | None = None
@@ -111,6 +115,29 @@ class Config(Section):
     def has_actors(self) -> bool:
         return self.rollout.workers + self.learner.workers + self.evaluators > 0
 
+    @property
+    def evaluates_in_parallel(self) -> bool:
+        """A run waits for an evaluation that may stop it, so that it ends with those weights."""
+        return self.eval.parallel and not any(name.startswith("eval/") for name in self.stop_at)
+
+    @property
+    def eval_env_config(self) -> dict[str, Any]:
+        """The arguments of the evaluation's environments."""
+        workload = self.gym or self.llm
+        assert workload is not None
+        return _overlaid(workload.env_config, self.eval.env_config)
+
+    @field_validator("stop_at", mode="before")
+    @classmethod
+    def _thresholds(cls, table: Any) -> Any:
+        if not isinstance(table, dict) or any(isinstance(v, bool | dict) for v in table.values()):
+            raise ValueError(
+                'give each metric a number, as in stop_at = { "eval/reward_mean" = 475 }, or on '
+                "the command line stop_at.eval/reward_mean=475"
+            )
+        # An override may quote its key, as a TOML file has to.
+        return {str(name).strip("\"'"): threshold for name, threshold in table.items()}
+
     @model_validator(mode="before")
     @classmethod
     def _one_workload_and_its_defaults(cls, settings: Any) -> Any:
@@ -133,6 +160,8 @@ class Config(Section):
             raise ValueError("eval.every needs eval.data: training rows are never split off")
         if self.gym and self.eval.data:
             raise ValueError("eval.data is for language models; Gymnasium plays eval.episodes")
+        if self.llm and self.eval.env_config and not self.llm.env:
+            raise ValueError("eval.env_config has no effect without llm.env")
         gpus = self.rollout.gpus_per_worker
         processes = self.llm.engine_args.processes if self.llm else 1
         if gpus and max(gpus, 1) != processes:
@@ -174,6 +203,12 @@ def _unpacked(value: Any) -> Any:
     if isinstance(value, Section) or type(value) is dict:
         return {key: _unpacked(part) for key, part in dict(value).items()}
     return value
+
+
+def _overlaid(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    """Lay one table over another, at every depth, and change neither."""
+    inner = [key for key in top if type(top[key]) is dict and type(base.get(key)) is dict]
+    return base | top | {key: _overlaid(base[key], top[key]) for key in inner}
 
 
 def user_code(config: Config) -> list[Any]:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from headrace.checks.check import Name
-from headrace.config.section import Location, Names, Section
+from headrace.config.section import Location, Names, Section, Text
 
 
 class CheckpointConfig(Section):
@@ -20,7 +20,12 @@ class CheckpointConfig(Section):
     keep: int = Field(2, ge=1)
     """How many of the newest checkpoints are kept."""
     keep_best: bool = False
-    """If true, the step with the best `eval/reward_mean` is also saved and kept."""
+    """If true, the step with the best evaluation is also saved and kept."""
+    best_metric: Text | None = None
+    """The evaluation metric whose highest value is best, such as `eval/accuracy`. Setting it
+    implies `keep_best`. If unset, it is `eval/accuracy` where the rewards give `correct`, and
+    otherwise `eval/reward_mean`.
+    """
     dir: Location | None = None
     """A folder or an fsspec URL for the checkpoints, which no other run may use. If unset, it is
     `checkpoints` in the run directory.
@@ -28,6 +33,10 @@ class CheckpointConfig(Section):
     init_from: Location | None = None
     """A checkpoint whose weights this run starts from. A run directory means its newest checkpoint.
     """
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.keep_best or self.best_metric is not None
 
 
 class MetricsConfig(Section):

@@ -21,6 +21,7 @@ from headrace.config.limits import (
 from headrace.config.schema import settings_of
 from headrace.config.secrets import PLACEHOLDER, SETS, VARIABLE, Keys, Redaction, redacted_line
 from headrace.config.section import BUILTIN, HUB
+from headrace.config.variables import value_at
 from headrace.errors import InputError, abridged, suggest
 from headrace.recipes import recipes
 from headrace.text import folded, read_text
@@ -94,6 +95,10 @@ class Sources:
         anchor_paths(change, Path.cwd())
         merge(self.settings, change)
         self._origins[name] = "the overrides"
+
+    def value(self, name: str) -> Any:
+        """Return the unvalidated value of the dotted setting `name`, or None if it is not set."""
+        return value_at(self.settings, tuple(name.split(".")))
 
     def origin(self, name: str) -> str | None:
         """Name the line or the override that set `name`, or else the table that holds it."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -138,14 +138,17 @@ class Workload(Protocol):
     def restore(self, state: dict[str, Any]) -> None:
         """Load what `state` returned. An empty state starts a new run."""
 
-    def saved_rollout(self, checkpoint: Path) -> RolloutWorker:
-        """Create a rollout worker in this process, with a checkpoint's weights."""
+    def saved_rollout(self, checkpoint: Path | None) -> RolloutWorker:
+        """Create a rollout worker in this process, with a checkpoint's weights or the first."""
 
     def task(self, index: int) -> Task:
         """Return the run's `index`th task, which depends only on the config."""
 
     def eval_tasks(self, workers: int) -> list[Task]:
         """Return the tasks of one evaluation, to be shared among this many workers."""
+
+    def generation_tasks(self, prompts: Iterable[Any]) -> list[Task]:
+        """Return a task for each prompt, whose group has a completion as its payload."""
 
     def check(self, group: Group) -> None:
         """Inspect a training group on arrival. Raises `RunError` if the run cannot learn."""

@@ -6,7 +6,7 @@ import math
 import re
 import statistics
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,9 @@ from headrace.config.gym import GymConfig
 from headrace.config.objects import recorded
 from headrace.core.protocols import RolloutWorker
 from headrace.core.types import PROCESS_BYTES, Group, Metrics, ResourceEstimate, Shortfall, Task
+from headrace.errors import InputError
 from headrace.gym.envs.factory import CheckedEnv
-from headrace.gym.models.actor_critic import ModelSpec
+from headrace.gym.models.actor_critic import ActorCritic, ModelSpec
 from headrace.gym.policy import NETWORK_SETTINGS, load_weights
 from headrace.gym.ppo.learner import PPOLearner
 from headrace.gym.rollout.worker import GymRollout
@@ -116,9 +117,13 @@ class GymWorkload:
         self._recent: deque[tuple[float, int]] = deque(state.get("recent", []), _RECENT_EPISODES)
         self._env_steps, self._episodes = state.get("env_steps", 0), state.get("episodes", 0)
 
-    def saved_rollout(self, checkpoint: Path) -> RolloutWorker:
+    def saved_rollout(self, checkpoint: Path | None) -> RolloutWorker:
         rollout = self.rollout_factory()()
-        load_weights(rollout.agent, checkpoint)
+        if checkpoint:
+            load_weights(rollout.agent, checkpoint)
+        else:
+            first = ActorCritic(self._spec, rollout.agent.device, self._config.seed)
+            rollout.agent.load_state_dict(first.state_dict())
         return rollout
 
     def task(self, index: int) -> Task:
@@ -132,6 +137,12 @@ class GymWorkload:
             Task({"evaluation": index}, FragmentTask((self._config.seed, _EVAL, index), share))
             for index, share in enumerate(shares)
         ]
+
+    def generation_tasks(self, prompts: Iterable[Any]) -> list[Task]:
+        raise InputError(
+            "generate() is for language models; to act with this policy, use "
+            "headrace.load_policy(trainer.save())"
+        )
 
     def check(self, group: Group) -> None:
         """Accept the group, because every fragment gives a gradient."""

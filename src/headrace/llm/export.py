@@ -47,18 +47,25 @@ def export(saved: Checkpoint, destination: Path, *, adapter: bool, base: str | N
 
 
 @contextmanager
-def for_scoring(config: Config, llm: LLMConfig, checkpoint: Path) -> Iterator[None]:
-    """Change `config.llm` in place, so that it evaluates the model that `export` would write."""
-    if not config.eval.data:
-        raise InputError("this run has no held-out rows; add eval.data=FILE")
-    with TemporaryDirectory(prefix="headrace-", ignore_cleanup_errors=True) as name:
-        model = checkpoint.absolute() / "model"
-        if (adapter := checkpoint / "adapter").is_dir():
-            from headrace.llm.model.export_files import base_model, merge
+def for_scoring(config: Config, llm: LLMConfig, checkpoint: Path | None) -> Iterator[None]:
+    """Change `config.llm` in place, so that it evaluates the model that `export` would write.
 
-            merge(adapter, model := Path(name), base_model(checkpoint, llm.model, {}))
-        no_lora: dict[str, object] = {"lora_rank": 0, "lora_alpha": None, "lora_targets": []}
-        # The training data is not needed, and may no longer exist.
-        changes = no_lora | {"model": str(model), "revision": None, "data": ""}
+    Without a checkpoint, that is the base model, which a new LoRA adapter does not change.
+    """
+    # The training data is not needed, and may no longer exist.
+    changes: dict[str, object] = {
+        "lora_rank": 0,
+        "lora_alpha": None,
+        "lora_targets": [],
+        "data": "",
+    }
+    with TemporaryDirectory(prefix="headrace-", ignore_cleanup_errors=True) as name:
+        if checkpoint:
+            model = checkpoint.absolute() / "model"
+            if (adapter := checkpoint / "adapter").is_dir():
+                from headrace.llm.model.export_files import base_model, merge
+
+                merge(adapter, model := Path(name), base_model(checkpoint, llm.model, {}))
+            changes |= {"model": str(model), "revision": None}
         config.llm = llm.model_copy(update=changes)
         yield

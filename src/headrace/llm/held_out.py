@@ -1,6 +1,7 @@
 """The held-out sets of a language model: their tasks, their answers and their metrics."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 
 from headrace.analysis.answers import Answer
@@ -10,6 +11,7 @@ from headrace.config.objects import recorded
 from headrace.core.schedule import Outcome
 from headrace.core.types import Group, Metrics, Task
 from headrace.diagnose.failure import RunError, shorten
+from headrace.errors import InputError
 from headrace.llm import metrics
 from headrace.llm.accuracy import accuracy_metrics, graded, unscored
 from headrace.llm.data.messages import shown
@@ -20,13 +22,22 @@ from headrace.llm.tasks import Stream, TaskBuilder
 
 _TOO_LONG = "the prompt is too long, and llm.skip_long_prompts left it out"
 _PROMPT_CHARACTERS = 1000
+_CONDITIONS = (
+    *("prompt_key", "answer_key", "system_prompt", "chat_template_args"),
+    *("max_new_tokens", "max_turns", "stop"),
+)
 
 
 class HeldOut:
     """The sets of `eval.data`, by name. Its methods take groups in the order of `tasks`."""
 
     def __init__(
-        self, config: Config, llm: LLMConfig, sets: dict[str, Prompts], builder: TaskBuilder
+        self,
+        config: Config,
+        llm: LLMConfig,
+        sets: dict[str, Prompts],
+        builder: TaskBuilder,
+        rewards: list[str],
     ) -> None:
         self._settings, self._llm, self._sets, self._builder = config.eval, llm, sets, builder
         sampled = llm.temperature if config.eval.samples > 1 else 0.0
@@ -34,11 +45,9 @@ class HeldOut:
         self._rows = [
             (name, row) for name, prompts in sets.items() for row in prompts.rows.tolist()
         ]
-        env_config = recorded(llm.env_config | config.eval.env_config)
-        self._conditions = (
-            (self._temperature, llm.max_new_tokens, llm.system_prompt, config.eval.pass_reward),
-            sorted(env_config.items()),
-        )
+        conditions = [self._temperature, config.eval.pass_reward, rewards, config.eval_env_config]
+        conditions += [getattr(llm, name) for name in _CONDITIONS]
+        self._conditions = json.dumps(recorded(conditions), sort_keys=True)
         """The settings that change a row's result under the same weights."""
         self.notes = [
             f"the {skipped} skipped in {prompts.dataset.source} count as wrong, in eval/unscored"
@@ -48,6 +57,8 @@ class HeldOut:
 
     def tasks(self) -> list[Task]:
         """Every evaluation draws the same random numbers, so only the model changes the score."""
+        if not self._sets:
+            raise InputError("there are no held-out rows to evaluate; set eval.data")
         sampling, tasks = (self._settings.samples, self._temperature), []
         for name, row in self._rows:
             payload = self._builder.payload(self._sets[name], row, *sampling, (Stream.EVAL, row))

@@ -13,6 +13,7 @@ from headrace.diagnose.failure import shorten
 from headrace.llm.algorithms.grpo import load_advantage
 from headrace.llm.data.data_sets import is_data_set
 from headrace.llm.data.dataset import Dataset, Validator, read_dataset
+from headrace.llm.data.overlap import overlaps
 from headrace.llm.data.rows import Keys
 from headrace.llm.dry_run import Schemas, try_episodes, try_reward
 from headrace.llm.envs.server import EpisodePlan, plan_episodes
@@ -46,6 +47,10 @@ class ValidatedInputs:
     held_out: dict[str, Dataset]
     """The sets of `eval.data`, by name."""
     scoring: ScoringSpec
+
+    @functools.cached_property
+    def overlaps(self) -> list[Check]:
+        return list(overlaps(self.train, self.held_out.values()))
 
 
 InputsFor = Callable[[bool], ValidatedInputs | None]
@@ -85,12 +90,13 @@ def _check_inputs(
         checklist.add([Check("data", "ok", summary)])
     rows = [train[index] for index in range(min(len(train), _CHECKED_ROWS))] if train else []
     fields = {name for dataset in (train, *held_out.values()) if dataset for name in dataset.fields}
-    scoring = _check_scoring(config, llm, rows, fields, checklist, thorough)
+    example = next((dataset[0] for dataset in held_out.values()), None)
+    scoring = _check_scoring(config, llm, rows, example, fields, checklist, thorough)
     return ValidatedInputs(train, held_out, scoring) if train and scoring else None
 
 
 def check_on_worker(config: Config, llm: LLMConfig, checklist: Checklist) -> None:
-    _check_scoring(config, llm, [], set(), checklist, thorough=False)
+    _check_scoring(config, llm, [], None, set(), checklist, thorough=False)
     if Path(llm.model).is_absolute() and not Path(llm.model, "config.json").is_file():
         fix = "put the model on a disk that every node mounts, or name one on the hub"
         checklist.add([Check("model", "fail", f"there is no model in {llm.model}", fix)])
@@ -100,6 +106,7 @@ def _check_scoring(
     config: Config,
     llm: LLMConfig,
     rows: list[Row],
+    held_out: Row | None,
     fields: set[str],
     checklist: Checklist,
     thorough: bool,
@@ -121,6 +128,13 @@ def _check_scoring(
         row = rows[0] if rows and "env" not in checklist.skip else None
         check, tools = try_episodes(episodes, row, config.deadlines.start_s)
         checklist.add([check])
+        if config.eval.env_config:
+            evaluated = llm.model_copy(update={"env_config": config.eval_env_config})
+            plan = plan_episodes(evaluated, for_other_processes=sandboxed)
+            episodes = replace(episodes, for_evaluation=plan)
+            row = held_out if "env" not in checklist.skip else None
+            check, _ = try_episodes(plan, row, config.deadlines.start_s)
+            checklist.add([replace(check, found=f"with eval.env_config, {check.found}")])
         return scoring and ScoringSpec(scoring.rewards, episodes, tools)
     return None
 

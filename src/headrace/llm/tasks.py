@@ -1,10 +1,17 @@
-"""Building the task that samples completions of one row."""
+"""Building the tasks that sample completions of a prompt."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
 from enum import IntEnum
+from typing import Any
 
 from headrace.config.llm import LLMConfig
+from headrace.core.types import Task
+from headrace.errors import InputError
+from headrace.llm.data.dataset import Dataset
 from headrace.llm.data.prompts import Chat, Prompts
+from headrace.llm.data.rows import Keys
 from headrace.llm.types import PromptTask, Request
 
 
@@ -14,25 +21,51 @@ class Stream(IntEnum):
     SHUFFLE = 0
     TRAIN = 1
     EVAL = 2
+    GENERATE = 3
 
 
-@dataclass(frozen=True)
 class TaskBuilder:
-    """What all the tasks of a run have in common."""
+    """Builds a run's tasks, for training, for evaluation and for `Trainer.generate`."""
 
-    llm: LLMConfig
-    chat: Chat
-    seed: int
-    max_tokens: int
-    """The most tokens that a prompt of the run's data and its completion have together."""
+    def __init__(self, llm: LLMConfig, chat: Chat, seed: int, max_tokens: int) -> None:
+        """`max_tokens` is the most that a row's prompt and its completion have together."""
+        self._llm, self._chat, self._seed, self._max_tokens = llm, chat, seed, max_tokens
+        self._generated = itertools.count()
 
     def payload(
         self, prompts: Prompts, index: int, samples: int, temperature: float, key: tuple[int, int]
     ) -> PromptTask:
         """Build the task for one row. `key` selects its random stream under the run's seed."""
-        llm, row, seed = self.llm, prompts.dataset[index], (self.seed, *map(int, key))
+        llm, row, seed = self._llm, prompts.dataset[index], (self._seed, *map(int, key))
         (prompt,) = prompts.tokens([index])
         request = Request(
             prompt, samples, llm.max_new_tokens, temperature, seed, top_p=llm.top_p, top_k=llm.top_k
         )
-        return PromptTask(request, row, self.chat.opening(row[llm.prompt_key]), self.max_tokens)
+        messages = self._chat.opening(row[llm.prompt_key])
+        return PromptTask(request, row, messages, self._max_tokens, key[0] == Stream.EVAL)
+
+    def unscored(self, given: Iterable[Any], temperature: float, context: int | None) -> list[Task]:
+        """Check prompts that are in no data set, and build a task for one completion of each."""
+        llm = self._llm.model_copy(update={"skip_long_prompts": True, "max_prompt_tokens": None})
+        dataset = Dataset.of_prompts(_listed(given), Keys(llm.prompt_key, llm.answer_key))
+        if not len(dataset):
+            return []
+        prompts = Prompts(dataset, self._chat, context, llm)
+        if too_long := set(range(len(dataset))).difference(prompts.rows.tolist()):
+            raise InputError(
+                f"{dataset.where(min(too_long))} does not fit in {context} tokens with "
+                f"llm.max_new_tokens={llm.max_new_tokens}; shorten it"
+            )
+        tasks = []
+        for index in range(len(dataset)):
+            key = (Stream.GENERATE, next(self._generated))
+            payload = self.payload(prompts, index, 1, temperature, key)
+            tasks.append(Task({"prompt": index}, replace(payload, is_scored=False)))
+        return tasks
+
+
+def _listed(prompts: Iterable[Any]) -> list[Any]:
+    """A string, or the messages of one conversation, is one prompt."""
+    listed = [prompts] if isinstance(prompts, str | dict) else list(prompts)
+    is_conversation = listed and all(isinstance(item, dict) and "role" in item for item in listed)
+    return [listed] if is_conversation else listed

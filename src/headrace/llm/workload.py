@@ -1,7 +1,7 @@
 """The `Workload` for language models: its workers, its prompts and its metrics."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,7 @@ def checked_workload(
     inputs = model = None
     with checklist.attempt("data"):
         inputs = inputs_for(resume.has_legacy_data(start))
+        checklist.add(inputs.overlaps if inputs else [])
     with checklist.attempt("model"):
         info = (
             ModelSource(llm.model, resume.stored_commit(start, llm) or llm.revision).pinned().info()
@@ -100,7 +101,7 @@ class LLMWorkload:
         }
         self.chat = chat = Chat(model.tokenizer, llm, inputs.scoring.tools)
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        context = context if context and context > 0 else None
+        self._context = context = context if context and context > 0 else None
         if llm.has_turns:
             context = min(context or llm.max_episode_tokens, llm.max_episode_tokens)
         datasets = dict.fromkeys([inputs.train, *inputs.held_out.values()])
@@ -111,7 +112,7 @@ class LLMWorkload:
             self._max_tokens = context
         self._builder = TaskBuilder(llm, chat, config.seed, self._max_tokens)
         held_out = {name: measured[dataset] for name, dataset in inputs.held_out.items()}
-        self._held_out = HeldOut(config, llm, held_out, self._builder)
+        self._held_out = HeldOut(config, llm, held_out, self._builder, self.scoring.reward_names)
         self._transfer = transfer_of(config, llm)
         self.sends_directly = self._transfer != "portable"
         self._shapes = ModelShapes(model.shapes)
@@ -122,9 +123,10 @@ class LLMWorkload:
             self.vllm_arguments = arguments(config, self._llm, self._max_tokens, cache, adapted)
         self.notes = [note for prompts in prompt_sets for note in prompts.notes]
         self.notes += [*self._held_out.notes, *_model_notes(config, self._llm, model)]
+        self.notes += [f"{check.found}; {check.fix}" for check in inputs.overlaps]
         if self._llm.old_logprobs == "sampler" and not llm.old_logprobs:
             self.notes.append("this run keeps the loss that it had: llm.old_logprobs=sampler")
-        if held_out and not config.eval.every:
+        if held_out and llm.data and not config.eval.every:
             self.notes.append("eval.data is set, but nothing is evaluated until eval.every is too")
         if chat.explains_tools:
             self.notes.append(
@@ -197,8 +199,8 @@ class LLMWorkload:
     def restore(self, state: dict[str, Any]) -> None:
         self._early_stop = EarlyStop(self._llm)
 
-    def saved_rollout(self, checkpoint: Path) -> RolloutWorker:
-        return self.rollout_factory()()  # `llm.model` already points at the checkpoint
+    def saved_rollout(self, checkpoint: Path | None) -> RolloutWorker:
+        return self.rollout_factory()()  # `llm.model` already points at any checkpoint
 
     def task(self, index: int) -> Task:
         epoch, place = divmod(index, len(self._train.rows))
@@ -211,6 +213,10 @@ class LLMWorkload:
 
     def eval_tasks(self, workers: int) -> list[Task]:
         return self._held_out.tasks()
+
+    def generation_tasks(self, prompts: Iterable[Any]) -> list[Task]:
+        context = self.vllm_arguments.get("max_model_len", self._context)
+        return self._builder.unscored(prompts, self._config.eval.temperature or 0.0, context)
 
     def check(self, group: Group) -> None:
         self._early_stop.check(group)

@@ -42,6 +42,8 @@ class RunContext:
         self.restarts: list[Decision] = []
         self.stopped_by: str | None = None
         """The name of the signal that stopped the run."""
+        self.stop_reason: str | None = None
+        """How the last finished step reached `stop_at`, if it did. Only the loop sets it."""
         self._output_was_lost = False
         self.first_error = FirstError()
         self.telemetry = Telemetry(config, workload, self.out, self.progress)

@@ -4,13 +4,14 @@ import itertools
 from dataclasses import replace
 
 from headrace.analysis.answers import NOT_COMPARABLE, accuracy_change, answers_file, write_answers
-from headrace.core.types import Group, Metrics
+from headrace.core.types import Group, Metrics, Task
 from headrace.diagnose.failure import RunError
 from headrace.loop.buffer import Dispatcher, GroupState, RolloutBuffer
 from headrace.loop.context import RunContext
 from headrace.loop.cpu_sharing import CpuSharing
 from headrace.loop.weight_sync import WeightSync
 from headrace.loop.workers import Workers
+from headrace.telemetry.events import Phase
 
 
 class Evaluator:
@@ -31,18 +32,27 @@ class Evaluator:
         """Start an evaluation. The rollout workers finish it here, as their weights will change."""
         assert self.pending is None
         self.pending, workers = version, self._workers
-        count = len(workers.evaluators.members or workers.rollouts.members)
-        self._states = [
-            GroupState(next(self._ids), replace(task, is_evaluation=True))
-            for task in self._context.workload.eval_tasks(count)
-        ]
+        self._states = self._states_of(self.tasks())
         if workers.evaluators.members:
             self._weights.send(keep=True)
             self._dispatcher.submit(self._states)
         else:
+            self._run_on_rollout_workers(self._states)
+
+    def tasks(self) -> list[Task]:
+        workers = self._workers.evaluators.members or self._workers.rollouts.members
+        return self._context.workload.eval_tasks(len(workers))
+
+    def run_now(self, tasks: list[Task]) -> list[Group]:
+        """Run tasks on the rollout workers between two steps, whatever evaluation is pending."""
+        context, buffer = self._context, self._buffer
+        with context.phase(Phase.EVAL, context.version):
             self._cores.learner_working(False)
-            self._buffer.dispatcher.submit(self._states)
-            self._buffer.wait_for(lambda: all(state.result for state in self._states) or None)
+            if not context.config.rollout.max_staleness:
+                # Sharing a batch with these tasks would change the next step's rounding errors.
+                buffer.wait_for(lambda: not buffer.dispatcher.busy or None)
+            self._run_on_rollout_workers(states := self._states_of(tasks))
+        return [state.result for state in states if state.result]
 
     def result(self, *, wait: bool) -> Metrics | None:
         """Return the pending evaluation's metrics, once. None if there is none, or not yet."""
@@ -55,16 +65,16 @@ class Evaluator:
                     raise
                 self._abandon(error)
                 return None
-            self._cores.evaluating(beside_training=self._context.config.eval.parallel)
+            self._cores.evaluating(beside_training=self._context.config.evaluates_in_parallel)
             if not (self._dispatcher.collect(wait=wait) or wait):
                 return None
         if (version := self.pending) is None:
             return None
         groups = [state.result for state in self._states if state.result]
         self._end()
-        return self._concluded(version, groups)
+        return self.conclude(version, groups)
 
-    def _concluded(self, version: int, groups: list[Group]) -> Metrics:
+    def conclude(self, version: int, groups: list[Group]) -> Metrics:
         """Save an evaluation's answers, and return its metrics."""
         context = self._context
         metrics = {"eval/version": version, **context.workload.summarise_eval(groups)}
@@ -76,6 +86,14 @@ class Evaluator:
                 if "eval/accuracy_change" not in metrics:
                     context.events.incident("not_comparable", NOT_COMPARABLE)
         return metrics
+
+    def _states_of(self, tasks: list[Task]) -> list[GroupState]:
+        return [GroupState(next(self._ids), replace(task, is_evaluation=True)) for task in tasks]
+
+    def _run_on_rollout_workers(self, states: list[GroupState]) -> None:
+        self._cores.learner_working(False)
+        self._buffer.dispatcher.submit(states)
+        self._buffer.wait_for(lambda: all(state.result for state in states) or None)
 
     def _abandon(self, error: RunError) -> None:
         """Give up an evaluation that has no worker, so that training can go on."""

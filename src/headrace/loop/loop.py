@@ -21,6 +21,7 @@ from headrace.loop.evaluation import Evaluator
 from headrace.loop.hosts import TimedLearner, TimedRollout
 from headrace.loop.launcher import WorkerLauncher
 from headrace.loop.saving import Saver
+from headrace.loop.stop_at import MissingMetrics, reached
 from headrace.loop.update import Update
 from headrace.loop.weight_sync import WeightSync
 from headrace.loop.workers import Workers
@@ -51,6 +52,9 @@ class Loop:
             start=position_of(resume_from),
         )
         context.version = self._schedule.version
+        lines = resume_from.manifest["metrics"] if resume_from and resume_from.step else []
+        context.stop_reason = reached(config, lines[-1]) if lines else None
+        self._missing_metrics = MissingMetrics(config, context.events)
         context.checkpoints.open_at(context.version)
         self.workers = workers = Workers(context, launcher, stack)
         cores = CpuSharing(workers)
@@ -75,7 +79,7 @@ class Loop:
         self.buffer = buffer = RolloutBuffer(context, self._schedule, self._weights, cores)
         stack.callback(buffer.close)
         self._update = Update(context, workers.learners, buffer)
-        self._evaluator = Evaluator(context, workers, buffer, cores)
+        self.evaluator = Evaluator(context, workers, buffer, cores)
         self.saver = Saver(context, resume_from, workers.learners, buffer, self._metrics)
         stack.callback(self.saver.close)
 
@@ -85,14 +89,21 @@ class Loop:
         return not self._is_mid_update and self.workers.learners.healthy
 
     def step(self, *, saves_in_background: bool = False) -> Metrics:
-        """Train on one batch, send the new weights, and evaluate or save if that is due."""
+        """Train on one batch, send the new weights, and evaluate or save if that is due.
+
+        If the initial weights already reach `stop_at`, the first call saves them instead.
+        """
         context, config, buffer = self._context, self._context.config, self.buffer
         step = context.version + 1
         context.directory.require()
         if step > config.steps:
             self._schedule.steps = None
+        context.stop_reason = None
         if not self._step_began:
-            self._begin()
+            initial = self._begin()
+            if context.stop_reason:
+                self.save()
+                return initial
         if saves_in_background:
             self.saver.reserve_snapshots()
         self._weights.catch_up()
@@ -122,12 +133,14 @@ class Loop:
                 cpu = time.process_time()
                 self._weights.send()
                 about["cpu"] = time.process_time() - cpu
+            self._check_stop_at(metrics | self._timings(groups))
             if config.eval.every and self._is_due(config.eval.every):
                 self._evaluate(step)
-            buffer.admit()
-            if self._is_due(config.checkpoint.every) or self.saver.is_due(self._evaluator.pending):
+            if not context.stop_reason:
+                buffer.admit()
+            if self._is_due(config.checkpoint.every) or self.saver.is_due(self.evaluator.pending):
                 self._metrics.add(step, self._timings(groups))
-                self.saver.save(self._evaluator.pending, in_background=saves_in_background)
+                self.saver.save(self.evaluator.pending, in_background=saves_in_background)
             self._collect_evaluation(wait=False)
         finally:
             if groups is not None:  # a step that was trained is recorded, whatever follows it
@@ -136,7 +149,7 @@ class Loop:
                     self._step_began += metrics["timing/step"]
                     context.telemetry.step(metrics, groups)
                     metrics |= self._log_step(metrics)
-        if step == config.steps:
+        if self._is_last_step:
             self.save()
         if context.telemetry.usage_is_due:
             context.telemetry.record_usage(self._learner_usage())
@@ -144,11 +157,11 @@ class Loop:
         return metrics
 
     def save(self) -> StoragePath:
-        return self.saver.save(self._evaluator.pending)
+        return self.saver.save(self.evaluator.pending)
 
-    def _begin(self) -> None:
-        """Start the clocks, and evaluate the initial weights."""
-        context = self._context
+    def _begin(self) -> Metrics:
+        """Start the clocks, and evaluate the initial weights. Returns step 0's metrics."""
+        context, metrics = self._context, Metrics(step=0)
         context.events.note("begin", "driver", "begin", step=context.version + 1)
         self._record_rollout_usage(restart=True)
         context.telemetry.restart_usage(self._learner_usage())
@@ -156,8 +169,10 @@ class Loop:
         if context.config.eval.every and not context.version:
             self._metrics.add(0, {})
             self._evaluate(0)
-            self._log_step({"step": 0, "timing/eval": context.events.timings()["timing/eval"]})
+            metrics["timing/eval"] = context.events.timings()["timing/eval"]
+            metrics |= self._log_step(metrics)
         self._step_began = clock.now()
+        return metrics
 
     def _train(self, batch: list[Group], step: int) -> Metrics:
         try:
@@ -166,22 +181,32 @@ class Loop:
             self._is_mid_update = self._update.may_have_changed_weights()
             raise
 
+    @property
+    def _is_last_step(self) -> bool:
+        context = self._context
+        return context.version == context.config.steps or bool(context.stop_reason)
+
     def _is_due(self, every: int) -> bool:
-        version = self._context.version
-        return version == self._context.config.steps or (every > 0 and version % every == 0)
+        return self._is_last_step or (every > 0 and self._context.version % every == 0)
+
+    def _check_stop_at(self, metrics: Metrics) -> None:
+        context = self._context
+        self._missing_metrics.check(metrics)
+        context.stop_reason = context.stop_reason or reached(context.config, metrics)
 
     def _evaluate(self, step: int) -> None:
         config = self._context.config
         with self._context.phase(Phase.EVAL, step):
             self._collect_evaluation(wait=True)
-            self._evaluator.begin(step)
-            self._collect_evaluation(wait=not config.eval.parallel or step == config.steps)
+            self.evaluator.begin(step)
+            self._collect_evaluation(wait=not config.evaluates_in_parallel or self._is_last_step)
 
     def _collect_evaluation(self, *, wait: bool) -> None:
-        if result := self._evaluator.result(wait=wait):
+        if result := self.evaluator.result(wait=wait):
             self._metrics.add(result["eval/version"], result)
             self._evaluations.append(result)
-            self.saver.consider(result)
+            self.saver.best.consider(result)
+            self._check_stop_at(result)
 
     def _timings(self, groups: list[Group]) -> Metrics:
         """Return the speed and timing metrics of the step so far."""
@@ -194,7 +219,7 @@ class Loop:
         evaluations, self._evaluations = self._evaluations, []
         self._context.events.reset_timings()
         self._metrics.add(metrics["step"], metrics)
-        self._flush_metrics(self._evaluator.pending)
+        self._flush_metrics(self.evaluator.pending)
         self._context.progress.step(metrics, evaluations)
         self._context.note_lost_output()
         return evaluations[-1] if evaluations else {}

@@ -16,9 +16,9 @@ from typing import Any
 from headrace.checkpoint.manifest import Checkpoint
 from headrace.checkpoint.storage import Listing, StoragePath
 from headrace.checkpoint.writer import ShareWriter
-from headrace.core.types import Metrics
 from headrace.diagnose.failure import Cause
 from headrace.log import logger
+from headrace.loop.best import BestEvaluation
 from headrace.loop.buffer import RolloutBuffer
 from headrace.loop.context import RunContext
 from headrace.loop.hosts import TimedLearner
@@ -49,25 +49,20 @@ class Saver:
         self._pending: Future[Cause | None] | None = None
         """The checkpoint that is being written. Its result is why that failed."""
         self._has_reserved = self._is_closed = False
-        self.best: Metrics | None = resume_from.manifest.get("best") if resume_from else None
-        """The `step` and `reward` of the best evaluation, under `checkpoint.keep_best`."""
-        if self._settings.keep_best:  # a parallel evaluation may end after its step was saved
+        stored = resume_from.manifest.get("best") if resume_from else None
+        self.best = BestEvaluation(self._settings, stored)
+        # A parallel evaluation may end after its step was saved, and the metric may have changed.
+        if self._settings.keeps_best:
             for line in read_jsonl(context.out / "metrics.jsonl"):
-                is_evaluated = line.get("eval/reward_mean") is not None
-                if is_evaluated and context.checkpoints.has(line["step"]):
-                    self.consider(line)
-
-    def consider(self, evaluation: Metrics) -> None:
-        step, reward = evaluation["eval/version"], evaluation["eval/reward_mean"]
-        if self._settings.keep_best and step and (not self.best or reward > self.best["reward"]):
-            self.best = {"step": step, "reward": reward}
+                if "eval/version" in line and context.checkpoints.has(line["step"]):
+                    self.best.consider(line)
 
     def reserve_snapshots(self) -> None:
         """Have the learners set memory aside, once, if a step before the last may be saved."""
         settings, context, ranks = self._settings, self._context, len(self._learners.workers)
         steps, every = context.config.steps, settings.every
         is_planned = every and (steps - 1) // every > context.version // every
-        if not self._has_reserved and (is_planned or settings.every_minutes or settings.keep_best):
+        if not self._has_reserved and (is_planned or settings.every_minutes or settings.keeps_best):
             self._has_reserved, sizes = True, context.workload.sizes()
             room = sizes.checkpoint + sizes.learner.host * ranks  # the update must still fit
             share = sizes.checkpoint // ranks
@@ -107,8 +102,7 @@ class Saver:
 
     def _protected(self, evaluating: int | None) -> list[float | None]:
         """Return the best step, and the one being evaluated, which may yet prove better."""
-        best = self.best["step"] if self.best else None
-        return [best, evaluating] if self._settings.keep_best else []
+        return [self.best.step, evaluating] if self._settings.keeps_best else []
 
     @contextmanager
     def _saving(self) -> Iterator[None]:
@@ -138,7 +132,7 @@ class Saver:
             "identity": workload.identity(),
             "workload": workload.state(),
             "code": digests(context.code),
-            "best": self.best,
+            "best": self.best.record(),
             "metrics": self._metrics.snapshot(),
         }
         checkpoints.prepare(step)

@@ -15,6 +15,7 @@ from headrace.checks.devices import check_devices
 from headrace.checks.env_var_hints import current_shell
 from headrace.checks.limits import check_limits
 from headrace.config import Config
+from headrace.config.metric_names import require_known_metrics
 from headrace.diagnose.node_info import inspect_node
 from headrace.preflight.plan import Plan
 from headrace.preflight.ray_job import check_working_dir
@@ -66,6 +67,8 @@ class Preflight:
         actors = 0 if uses_other_ray(config) else sum(role.count for role in plan_roles(config))
         checklist.add(check_limits(actors))
         checklist.require()  # the other checks would fail too, and blame the wrong thing
+        with checklist.attempt("settings"):
+            require_known_metrics(config)
         with checklist.attempt("placement"):
             if uses_other_ray(config):
                 stack.enter_context(ray_session(cluster_address(config)))
@@ -100,7 +103,7 @@ class Preflight:
         every = config.checkpoint.every or config.steps
         # The oldest checkpoint is deleted only after the newest is complete.
         at_once = min(config.checkpoint.keep + 1, -(-config.steps // every))
-        at_once += config.checkpoint.keep_best
+        at_once += config.checkpoint.keeps_best
         if folder := folder_of(config, self._out).local:
             self.checklist.add([host.disk(folder, sizes.weights, at_once * sizes.checkpoint)])
         return workload

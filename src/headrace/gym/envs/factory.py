@@ -56,6 +56,8 @@ class CheckedEnv:
 
     factory: EnvFactory
     codec: SpaceCodec
+    for_evaluation: "CheckedEnv | None" = None
+    """The environment with `eval.env_config`, if that is set."""
 
 
 def env_factory(gym: GymConfig) -> EnvFactory:

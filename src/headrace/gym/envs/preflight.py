@@ -27,17 +27,44 @@ _FIRST_STEP_TIMEOUT_S = 1.5  # a slower first step passes the check, and is left
 def check_env(config: Config, gym: GymConfig, checklist: Checklist) -> CheckedEnv | None:
     """Check `gym.env`, in a subprocess where possible. On failure, note why and return None."""
     with checklist.attempt("env"):
-        factory, result = env_factory(gym), None
-        inspect = functools.partial(_inspect_env, factory, gym.native_vector)
-        if "env" not in checklist.skip and not _is_built_in(factory):
-            with ignoring(NotPicklable, because="the environment is then checked in this process"):
-                with_step = functools.partial(inspect, step=True)
-                result = run_once(with_step, "gym.env", config.deadlines.start_s)
-        codec, native_vector = result or inspect(step=False)
+        factory = env_factory(gym)
+        env = _checked(factory, config, gym)
+        codec = env.codec
         spaces = f"{codec.observation_space!s:.200}\nand takes {codec.action_space!s:.70}"
         checklist.add([Check("env", "ok", f"it observes {spaces}")])
-        return CheckedEnv(replace(factory, native_vector=native_vector), codec)
+        if not config.eval.env_config:
+            return env
+        try:
+            other = _checked(replace(factory, arguments=config.eval_env_config), config, gym)
+        except InputError as error:
+            raise InputError(f"with eval.env_config, {error}") from error.__cause__
+        _require_same_spaces(codec, other.codec)
+        return replace(env, for_evaluation=other)
     return None
+
+
+def _checked(factory: EnvFactory, config: Config, gym: GymConfig) -> CheckedEnv:
+    inspect, result = functools.partial(_inspect_env, factory, gym.native_vector), None
+    if "env" not in config.checks.skip and not _is_built_in(factory):
+        with ignoring(NotPicklable, because="the environment is then checked in this process"):
+            with_step = functools.partial(inspect, step=True)
+            result = run_once(with_step, "gym.env", config.deadlines.start_s)
+    codec, native_vector = result or inspect(step=False)
+    return CheckedEnv(replace(factory, native_vector=native_vector), codec)
+
+
+def _require_same_spaces(trained: SpaceCodec, evaluated: SpaceCodec) -> None:
+    """Refuse an environment that the policy cannot act in. The observations' bounds may differ."""
+    one, other = (
+        ([(leaf.shape, leaf.width) for leaf in codec.leaves], codec.action_space, codec.mask_source)
+        for codec in (trained, evaluated)
+    )
+    if one != other:
+        raise InputError(
+            f"with eval.env_config, gym.env observes {evaluated.observation_space!s:.200} and "
+            f"takes {evaluated.action_space!s:.70}, which the policy was not built for; keep the "
+            "spaces and the action masks the same as in training"
+        )
 
 
 def _is_built_in(factory: EnvFactory) -> bool:

@@ -139,5 +139,6 @@ class GymRollout:
     def _runner(self, purpose: str, count: int) -> EnvRunner:
         """Return the runner for training or for evaluation, which is created on first use."""
         if purpose not in self._runners:
-            self._runners[purpose] = EnvRunner(make_envs(self._env, count), self._sampler)
+            env = (purpose == "evaluation" and self._env.for_evaluation) or self._env
+            self._runners[purpose] = EnvRunner(make_envs(env, count), self._sampler)
         return self._runners[purpose]

@@ -9,7 +9,7 @@ import threading
 import weakref
 import zlib
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,11 @@ from headrace.errors import InputError, suggest
 from headrace.llm.data import arrow
 from headrace.llm.data.data_sets import is_data_set, open_split
 from headrace.llm.data.generated import GENERATED
-from headrace.llm.data.messages import EXTRA_FIELDS
+from headrace.llm.data.messages import EXTRA_FIELDS, shown
 from headrace.llm.data.rows import LARGEST_ROW, Keys, Numbered, read_rows, tidy_names, too_large
 from headrace.llm.data.totals import without_totals
 from headrace.llm.limits import TOO_DEEP, is_too_deep
-from headrace.llm.types import Row
+from headrace.llm.types import Message, Row
 from headrace.text import read_text
 
 _SCALARS = {str, int, float, bool, type(None)}
@@ -47,6 +47,8 @@ class Dataset:
         self.source, self.legacy, self._keys, self._check = source, legacy, keys, check
         self.notes: list[str] = []
         self.prompt_bytes = array("I")
+        self.prompt_hashes = array("q")
+        """Equal for prompts that differ only in case and spacing. Valid only in this process."""
         self.conversations = array("Q")
         """The indices of the rows that have chat messages, or fields that may add to a prompt."""
         self._numbers, self._ends = array("Q"), array("Q", [0])
@@ -57,6 +59,16 @@ class Dataset:
         self._checksum = 0
         self.fields: set[str] = set()
         """The name of every field that at least one row has."""
+
+    @classmethod
+    def of_prompts(cls, prompts: Iterable[Any], keys: Keys) -> "Dataset":
+        """Return rows that have only a prompt. None is left out, even if it is blank."""
+        dataset = cls("the prompts", keys)
+        dataset._places.append((0, "the prompt at index"))
+        for index, prompt in enumerate(prompts):
+            dataset._numbers.append(index)
+            dataset._append({keys.prompt: prompt})
+        return dataset
 
     def add(self, rows: Numbered, name: str, unit: str) -> None:
         """Check and append the rows of one file. `unit` is what their numbers count."""
@@ -99,6 +111,7 @@ class Dataset:
             self.prompt_bytes.append(_check_row(row, keys, self._check))
         except ValueError as problem:
             raise InputError(f"{self.where(len(self) - 1)}: {problem}") from None
+        self.prompt_hashes.append(_prompt_hash(row[keys.prompt]))
         if isinstance(row[keys.prompt], list) or not EXTRA_FIELDS.isdisjoint(row):
             self.conversations.append(len(self) - 1)
         if len(packed := pickle.dumps(row)) > LARGEST_ROW:
@@ -173,11 +186,11 @@ def _check_row(row: Row, keys: Keys, check: Validator | None) -> int:
     if check and (problem := check(_field(row, keys.answer, "llm.answer_key"))):
         raise ValueError(problem)
     if not isinstance(prompt, str | list):
-        shown = json.dumps(prompt, default=str)[:40]
+        given = json.dumps(prompt, default=str)[:40]
         if isinstance(prompt, dict):
-            shown += '; from pandas, save with orient="records"'
+            given += '; from pandas, save with orient="records"'
         wanted = "a string or a list of chat messages"
-        raise ValueError(f"{keys.prompt!r} should be {wanted}, not {shown}")
+        raise ValueError(f"{keys.prompt!r} should be {wanted}, not {given}")
     if not (prompt.strip() if isinstance(prompt, str) else prompt):
         raise ValueError(f"{keys.prompt!r} is empty")
     if isinstance(prompt, list):
@@ -188,6 +201,14 @@ def _check_row(row: Row, keys: Keys, check: Validator | None) -> int:
     except UnicodeEncodeError:
         problem = "holds half of a surrogate pair, which no tokenizer reads"
         raise ValueError(f"{keys.prompt!r} {problem}") from None
+
+
+def _prompt_hash(prompt: str | list[Message]) -> int:
+    """Hash a prompt's words. Its system message is left out, as only one file may have it."""
+    if not isinstance(prompt, str):
+        asked = [message for message in prompt if message["role"] not in ("system", "developer")]
+        prompt = " ".join(map(shown, asked or prompt))
+    return hash(" ".join(prompt.casefold().split()))
 
 
 def _message(message: Any, number: int, key: str) -> dict[str, Any]:

@@ -1,0 +1,63 @@
+"""Checking the metrics that `stop_at` and `checkpoint.best_metric` name."""
+
+import difflib
+from collections.abc import Collection, Iterator
+
+from headrace.config.root import Config
+from headrace.errors import InputError, abridged
+
+_TRAINING = ("step", "restarts", "reward/mean", "reward/std")
+_EVALUATION = ("version", "reward_mean", "reward_std", "length_mean")
+_GYM_EVALUATION = ("episodes", "reward_mean_low", "reward_mean_high")
+_LLM_EVALUATION = (
+    *("rows", "unscored", "judged", "paired_rows", "reward_failed"),
+    *("length_max", "truncation_rate", "turns_mean"),
+)
+# Which metrics begin with these is known only once the run has logged some.
+_OPEN_PREFIXES = (
+    *("async/", "completion/", "episode/", "groups/"),
+    *("policy/", "rewards/", "speed/", "timing/"),
+)
+
+
+def named_metrics(config: Config) -> Iterator[tuple[str, str]]:
+    """Yield each setting that names a metric, with that name."""
+    yield from (("stop_at", name) for name in config.stop_at)
+    if config.checkpoint.best_metric:
+        yield "checkpoint.best_metric", config.checkpoint.best_metric
+
+
+def require_known_metrics(config: Config) -> None:
+    """Refuse a metric that the run is certain never to log."""
+    known, prefixes = _known(config)
+    for setting, name in named_metrics(config):
+        if name not in known and not name.startswith(prefixes):
+            found = f"{setting}: this run has no metric {abridged(name)}"
+            raise InputError(f"{found}; {closest(name, known)}")
+        if name.startswith("eval/") and not config.eval.every:
+            raise InputError(f"{setting} names {name}, and nothing is evaluated; set eval.every")
+        if setting != "stop_at" and not name.startswith("eval/"):
+            raise InputError(f"{setting} ranks evaluations; name a metric that begins with eval/")
+
+
+def closest(name: str, known: Collection[str]) -> str:
+    if near := difflib.get_close_matches(name[:200], known, n=3, cutoff=0.5):
+        return (
+            f"the closest names are {', '.join(near)}" if near[1:] else f"did you mean {near[0]}?"
+        )
+    return "docs/runs.md lists the metrics"
+
+
+def _known(config: Config) -> tuple[list[str], tuple[str, ...]]:
+    """Return the names that the run may log, and the prefixes of the others."""
+    if config.gym:
+        evaluation = [f"eval/{name}" for name in (*_EVALUATION, *_GYM_EVALUATION)]
+        return [*_TRAINING, "env_steps", *evaluation], _OPEN_PREFIXES
+    samples = config.eval.samples
+    sizes = {samples, *(2**power for power in range(samples.bit_length()))} - {1}
+    estimates = ["accuracy", "accuracy_change", *(f"pass@{k}" for k in sizes)]
+    names = [name + end for name in estimates for end in ("", "_low", "_high")]
+    sets = ["eval/", *(f"eval/{name}/" for name in config.eval.set_names)]
+    evaluation = [each + name for each in sets for name in (*names, *_EVALUATION, *_LLM_EVALUATION)]
+    known = [*_TRAINING, "epoch", "reward/failed", "reward/correct", *evaluation]
+    return known, (*_OPEN_PREFIXES, *(f"{each}rewards/" for each in sets))
