@@ -3,12 +3,15 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.progress import Progress
 
 from headrace.analysis.answers import NOT_COMPARABLE, accuracy_change, answers_file, write_answers
 from headrace.checkpoint import rundir
@@ -91,15 +94,26 @@ def run_tasks(start: Callable[[], "RolloutWorker"], tasks: Sequence[Task]) -> li
     try:
         with closing(start()) as rollout:
             rollout.submit(dict(enumerate(tasks)))
-            groups = []
-            while rollout.busy:
-                groups += rollout.advance()
+            bar = Progress(
+                console=Console(stderr=True),
+                transient=True,
+                redirect_stdout=False,
+                disable=not sys.stderr.isatty(),
+            )
+            with bar:
+                finished = bar.track(_finished(rollout), len(tasks), description="evaluating")
+                groups = list(finished)
     except (InputError, RunError):
         raise
     except Exception as error:
         failure = diagnose([], ON_THIS_NODE, event_of(error))
         raise RunError(with_notes(failure, error, heartbeat.last_context())) from error
     return sorted(groups, key=lambda group: group.id)
+
+
+def _finished(rollout: "RolloutWorker") -> Iterator[Group]:
+    while rollout.busy:
+        yield from rollout.advance()
 
 
 def metrics_file(out: Path, step: int) -> Path:

@@ -25,7 +25,8 @@ def test_a_retry_goes_on_from_the_last_checkpoint(tmp_path):
 
     (tmp_path / "envs.py").write_text(DIES_ONCE.format(folder=str(tmp_path)))
     config = Config(
-        steps=4,
+        steps=9,
+        stop_at={"step": 4},
         gym={"env": f"{tmp_path}/envs.py:Env", "batch_size": 128, "minibatch_size": 64},
         rollout={"workers": 0, "max_staleness": 0},
         checkpoint={"every": 2, "dir": str(tmp_path / "saved")},

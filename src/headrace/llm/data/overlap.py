@@ -20,5 +20,8 @@ def overlaps(train: Dataset, held_out: Iterable[Dataset]) -> Iterator[Check]:
             f"as {rows.where(seen[0])}, which repeats {train.where(twin)}"
         )
         yield Check(
-            "data", "warn", found, "remove them from one, or accuracy will reward memorising"
+            "data",
+            "warn",
+            found,
+            "remove them from one of the two, since a memorised answer counts as correct",
         )
