@@ -1,11 +1,6 @@
 """`headrace probe`."""
 
-import ctypes
 import json
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from typing import Annotated
 
 import typer
@@ -30,23 +25,5 @@ def probe(
     from headrace.config import Config
     from headrace.probe.job import probe_job
 
-    config = Config.load(source, overrides or [])
-    with _stdout_to_stderr():
-        report = probe_job(config)
+    report = probe_job(Config.load(source, overrides or []))
     say(f"{json.dumps(report.to_json(), indent=2) if as_json else report}\n")
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Keep what the user's code and the engine print out of the result."""
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        if sys.platform != "win32":  # a simulator written in C may have left text in its buffer
-            ctypes.CDLL(None).fflush(None)
-        os.dup2(stdout, 1)
-        os.close(stdout)

@@ -24,7 +24,7 @@ from headrace.gym.types import Fragment
 from headrace.gym.workload import GymWorkload
 from headrace.probe.gym_scales import Scale, report_scales
 from headrace.probe.report import ProbeReport, progress
-from headrace.probe.step import PartOfStep, peak_memory, report_step, run_tasks
+from headrace.probe.step import PartOfStep, peak_memory, report_step, run_until
 from headrace.runtime.cpus import compute_cores
 from headrace.watchdog import heartbeat
 from headrace.watchdog.state import Deadline
@@ -191,7 +191,7 @@ def _measure_step(
             rollout.load_weights(learner.weights(rollout.dtype))
             for index in range(2):  # the first step also makes the environments, and warms up
                 began = clock.now()
-                if not (groups := run_tasks(rollout, {index: workload.task(index)}, deadline)):
+                if not (groups := run_until(rollout, {index: workload.task(index)}, deadline)):
                     break
                 collected = clock.now()
                 with peak_memory() as peak:

@@ -1,12 +1,14 @@
 """Checking a job, fitting it to this machine, and running its workload's probe."""
 
+import ctypes
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
-from headrace.checkpoint.manifest import Checkpoint, find_checkpoint
+from headrace.checkpoint.resume import initial_checkpoint, require_same_meaning
 from headrace.checks.check import Checklist
 from headrace.config import Config
 from headrace.config.root import resolved, user_code
@@ -41,12 +43,14 @@ def probe_job(job: Config) -> ProbeReport:
 
 @contextmanager
 def _watched() -> Iterator[None]:
-    """Run under a watchdog, which explains a hang or a crash, and hides secrets in the output."""
+    """Run under a watchdog, which explains a hang or a crash, and keep stdout free of prints."""
     own_folder = Path(tempfile.mkdtemp(prefix="headrace-driver-"))  # the watchdog removes this
     with tempfile.TemporaryDirectory(prefix="headrace-", ignore_cleanup_errors=True) as folder:
         process = WatchedProcess("driver", own_folder, Path(folder, "log"), Path(folder, "failure"))
-        with closing(process), process.watched():
+        with closing(process), process.watched(), redirect_stdout(sys.stderr):
             yield
+            if sys.platform != "win32":  # a simulator written in C may have text in its buffer
+                ctypes.CDLL(None).fflush(None)
 
 
 def _probe(job: Config) -> ProbeReport:
@@ -55,11 +59,13 @@ def _probe(job: Config) -> ProbeReport:
     checklist = Checklist(config.checks.skip)
     load = check_job(config, checklist)
     checklist.require()
-    start = _initial_weights(config)
+    start = initial_checkpoint(config)
     prefer_huge_pages()
     workload = load(start)
     checklist.require()
     assert workload is not None
+    if start:
+        require_same_meaning(start, workload.identity())
     notes += [f"{check.found}; {check.fix}" for check in checklist.having("warn")]
     report = ProbeReport(notes=notes + workload.notes)
     # These import torch, and one of them transformers, which the other does not need.
@@ -72,11 +78,3 @@ def _probe(job: Config) -> ProbeReport:
 
         probe_llm(job, config, workload, start, report)
     return report
-
-
-def _initial_weights(config: Config) -> Checkpoint | None:
-    if not config.checkpoint.init_from:
-        return None
-    if (start := find_checkpoint(config.checkpoint.init_from)).is_llm != bool(config.llm):
-        raise InputError(f"checkpoint.init_from: {start.folder} is of the other workload")
-    return start

@@ -72,7 +72,7 @@ def quoted(text: str) -> str:
     return repr(shorten(redact(escaped(text)), _QUOTED_CHARACTERS))
 
 
-def with_interval(share: float, count: int) -> tuple[str, dict[str, float]]:
+def share_and_interval(share: float, count: int) -> tuple[str, dict[str, float]]:
     """Return a share and its 95% interval, as text and for the JSON."""
     low, high = wilson(share, count)
     return f"{share:.1%} (95%: {low:.1%} to {high:.1%})", {"mean": share, "low": low, "high": high}

@@ -56,7 +56,7 @@ def peak_memory() -> Iterator[PeakMemory]:
     peak.gpu = torch.cuda.max_memory_reserved() if torch.cuda.is_initialized() else 0
 
 
-def run_tasks(rollout: RolloutWorker, tasks: dict[int, Task], deadline: float) -> list[Group]:
+def run_until(rollout: RolloutWorker, tasks: dict[int, Task], deadline: float) -> list[Group]:
     """Return the groups that finish by the deadline, in the tasks' order, and cancel the rest."""
     groups: list[Group] = []
     rollout.submit(tasks)

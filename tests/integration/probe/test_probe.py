@@ -13,12 +13,14 @@ from headrace.config.root import to_toml
 from headrace.probe import gym
 from headrace.probe.job import probe_job
 from headrace.probe.layout import in_this_process
-from headrace.probe.llm import sampling
+from headrace.probe.llm import exploits, sampling, truncation
 
 
 @pytest.fixture(autouse=True)
 def short(monkeypatch):
     monkeypatch.setattr(sampling, "_MOST_GROUPS", 16)
+    monkeypatch.setattr(exploits, "_MOST_ROWS", 4)
+    monkeypatch.setattr(truncation, "_LEAST_LIMIT", 64)
     monkeypatch.setattr(gym, "_STEPS", 2000)
     monkeypatch.setattr(gym, "_MOST_STEPS", 4000)
 

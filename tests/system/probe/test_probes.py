@@ -12,12 +12,14 @@ from headrace import Config, RunError
 from headrace.llm.engines.native import engine
 from headrace.probe import gym
 from headrace.probe.job import probe_job
-from headrace.probe.llm import sampling, scoring, update
+from headrace.probe.llm import exploits, sampling, scoring, truncation, update
 
 
 @pytest.fixture(autouse=True)
 def short(monkeypatch):
     monkeypatch.setattr(sampling, "_MOST_GROUPS", 16)
+    monkeypatch.setattr(exploits, "_MOST_ROWS", 4)
+    monkeypatch.setattr(truncation, "_LEAST_LIMIT", 64)
     monkeypatch.setattr(gym, "_MOST_STEPS", 4000)
 
 
@@ -29,7 +31,7 @@ def test_a_reward_that_hangs_or_crashes_on_junk_is_reported(config, monkeypatch)
     def fragile(completion, row):
         if completion == row["prompt"]:
             time.sleep(600)
-        if completion.startswith("Well") and row["n"] == 0:
+        if completion.startswith("Well"):
             os.abort()
         return len(completion) % 2
 

@@ -15,7 +15,7 @@ from headrace.llm.early_stop import failed_rewards
 from headrace.llm.types import RewardResult, Trajectory
 from headrace.llm.workload import LLMWorkload
 from headrace.probe.report import ProbeReport, duration, progress
-from headrace.probe.step import run_tasks
+from headrace.probe.step import run_until
 
 _MOST_GROUPS = 64
 _USUAL_S, _UNCLEAR_S, _LONGEST_S = 20, 90, 300
@@ -50,19 +50,14 @@ class Sampled:
     def pass_rate(self) -> float:
         return fmean(map(self.is_correct, self.episodes))
 
-    def stated_correct(self, episode: Trajectory) -> bool | None:
-        """Return `correct` from the first reward that gives it."""
-        results = (episode.scores.get(name) for name in self.reward_names)
-        stated = (result.correct for result in results if isinstance(result, RewardResult))
-        return next((correct for correct in stated if correct is not None), None)
-
     def is_correct(self, episode: Trajectory) -> bool:
+        """Go by the first reward that gives `correct`, or else by the first one that applies."""
+        scores = (episode.scores.get(name) for name in self.reward_names)
+        results = [score for score in scores if isinstance(score, RewardResult)]
         if episode.reward is None:
             return False
-        if (stated := self.stated_correct(episode)) is not None:
-            return stated
-        first = episode.scores.get(self.reward_names[0])
-        return isinstance(first, RewardResult) and first.score >= self.pass_reward
+        stated = (result.correct for result in results if result.correct is not None)
+        return next(stated, results[0].score >= self.pass_reward)
 
 
 def sample(
@@ -85,7 +80,7 @@ def sample(
         began, first = clock.now(), len(sampled.tasks)
         tasks = {index: workload.task(index) for index in range(first, first + at_once)}
         sampled.tasks |= tasks
-        sampled.groups += run_tasks(rollout, tasks, deadline)
+        sampled.groups += run_until(rollout, tasks, deadline)
         sampled.seconds.append(clock.now() - began)
         progress(f"sampled {plural(len(sampled.groups), 'group')} in {sum(sampled.seconds):.0f} s")
     if not sampled.groups:

@@ -8,7 +8,7 @@ from headrace.checks.check import plural
 from headrace.config.llm import LLMConfig
 from headrace.core.schedule import Outcome
 from headrace.probe.llm.sampling import Sampled
-from headrace.probe.report import ProbeReport, quoted, with_interval
+from headrace.probe.report import ProbeReport, quoted, share_and_interval
 
 _FEW_GRADIENTS = 0.1
 _SURELY_FEW = 0.25  # for a finding, the share's interval must also end below this
@@ -23,17 +23,17 @@ def report_success(report: ProbeReport, sampled: Sampled, llm: LLMConfig) -> Non
     report.add("sampled", text, groups=len(groups), rows=rows, group_size=k)
     right = [sum(map(sampled.is_correct, group.payload)) for group in groups]
     for tries in (1, k):
-        text, values = with_interval(fmean(pass_at(tries, k, n) for n in right), len(groups))
+        text, values = share_and_interval(fmean(pass_at(tries, k, n) for n in right), len(groups))
         report.add(f"pass@{tries}", text, **{f"pass@{tries}": values})
     share = len(sampled.with_gradient) / len(groups)
-    text, values = with_interval(share, len(groups))
+    text, values = share_and_interval(share, len(groups))
     report.add("gradient", f"{text} of the groups give one", groups_with_gradient=values)
 
     evidence = [
         f"{len(sampled.with_gradient)} of {len(groups)} groups gave a gradient; in "
         f"{right.count(0)} no completion was correct, and in {right.count(k)} all were"
     ]
-    is_stated = any(sampled.stated_correct(episode) is not None for episode in sampled.episodes)
+    is_stated = any("correct" in group.record for group in groups)
     if is_stated and sampled.pass_rate >= _NEARLY_ALWAYS:
         report.findings.append(_too_easy(sampled, evidence))
     elif share >= _FEW_GRADIENTS:

@@ -19,7 +19,7 @@ from headrace.probe.report import ProbeReport, progress, quoted
 _FOLLOWED = 16
 _MULTIPLE, _LEAST_LIMIT = 4, 256
 _LEAST_S = 30
-_MANY, _MOST, _NEARLY_ALL = 0.25, 0.5, 0.9  # shares of the episodes that are cut off
+_MANY, _MOST, _NEARLY_ALL = 0.25, 0.5, 0.85  # shares of the episodes that are cut off
 _OFTEN_RIGHT = 0.2
 
 
@@ -109,7 +109,7 @@ def report_truncation(
 
     right_as_cut = fmean(map(sampled.is_correct, cut))
     # A limit may be meant to end the answer, as for a single letter.
-    is_harmful = share >= _NEARLY_ALL and right_as_cut < _OFTEN_RIGHT
+    is_harmful = wilson(share, len(episodes))[0] >= _NEARLY_ALL and right_as_cut < _OFTEN_RIGHT
     is_starved = any(finding.kind == "too_hard" for finding in report.findings)
     is_harmful |= share >= _MOST and (is_starved or llm.mask_truncated)
     whole = [(c.group, scorer.text(c.tokens)) for c in continued if c.has_ended]
