@@ -29,8 +29,8 @@ from headrace.runtime.cpus import compute_cores
 from headrace.watchdog import heartbeat
 from headrace.watchdog.state import Deadline
 
-_STEPS, _EPISODES = 20_000, 100  # play goes on until it has both, and rewards that vary
-_MOST_STEPS, _PLAY_S = 300_000, 20
+_STEPS, _EPISODES, _USUAL_S = 20_000, 100, 20
+_MOST_STEPS, _LONGEST_S = 300_000, 60  # a sparse reward gets this long to show itself
 _FEWEST_STEPS = 1_000  # on which to say that the reward never varies
 _FEWEST_EPISODES = 10  # on which to say that the return never varies
 _STEP_S = 30
@@ -86,8 +86,8 @@ class _Play:
     @property
     def is_enough(self) -> bool:
         steps = self.rewards.count
-        is_clear = steps >= _STEPS and len(self.episodes) >= _EPISODES and self.has_signal
-        return is_clear or steps >= _MOST_STEPS or self.seconds >= _PLAY_S
+        is_usual = (steps >= _STEPS and len(self.episodes) >= _EPISODES) or self.seconds >= _USUAL_S
+        return (is_usual and self.has_signal) or steps >= _MOST_STEPS or self.seconds >= _LONGEST_S
 
 
 def probe_gym(config: Config, workload: Workload, report: ProbeReport) -> None:
