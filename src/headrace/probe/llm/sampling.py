@@ -1,7 +1,7 @@
 """Sampling groups from the model before training, within a budget of time."""
 
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import fmean, median
 
 from headrace.checks.check import plural
 from headrace.config import Config
@@ -21,7 +21,7 @@ _MOST_GROUPS = 64
 _USUAL_S, _UNCLEAR_S, _LONGEST_S = 20, 90, 300
 # Sampling goes on past the usual time until it has this many groups, and this many with a gradient.
 _FEWEST_GROUPS, _FEWEST_GRADIENTS = 16, 4
-_CPU_TOKENS_AT_ONCE = 8192
+_CPU_SEQUENCES, _CPU_TOKENS = 64, 8192  # the most that a CPU is given at once
 
 
 @dataclass
@@ -45,6 +45,11 @@ class Sampled:
     @property
     def with_gradient(self) -> list[Group]:
         return [group for group in self.groups if group.outcome is Outcome.GRADIENT]
+
+    @property
+    def batch_seconds(self) -> float:
+        """The usual time of a batch. The first also starts processes, and may compile code."""
+        return median(self.seconds[1:] or self.seconds)
 
     @property
     def pass_rate(self) -> float:
@@ -71,7 +76,7 @@ def sample(
     assert llm is not None
     at_once = llm.groups_per_step
     if not config.rollout.gpus_per_worker:
-        fitting = _CPU_TOKENS_AT_ONCE // (llm.group_size * llm.max_new_tokens)
+        fitting = min(_CPU_SEQUENCES, _CPU_TOKENS // llm.max_new_tokens) // llm.group_size
         at_once = max(min(at_once, fitting), 1)
     sampled = Sampled(workload.scoring.reward_names, config.eval.pass_reward, at_once)
     deadline = clock.now() + _LONGEST_S

@@ -58,7 +58,7 @@ def run_on(engine: Engine, sampled: Sampled, llm: LLMConfig, longest: int) -> li
                 continued[-number] = Continued(group, episode, tokens, is_out_of_time=True)
     if continued:
         progress(f"letting {len(continued)} cut-off completions run on")
-    deadline = clock.now() + max(_LEAST_S, 2 * median(sampled.seconds))
+    deadline = clock.now() + max(_LEAST_S, 2 * sampled.batch_seconds)
     while engine.busy and clock.now() < deadline:
         for request_id, _, completion in engine.step():
             one = continued[request_id]

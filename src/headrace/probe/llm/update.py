@@ -3,7 +3,7 @@
 import math
 from contextlib import closing
 from dataclasses import replace
-from statistics import fmean, median
+from statistics import fmean
 
 import torch
 
@@ -45,7 +45,7 @@ def report_cost(
     assert job.llm is not None
     share = max(len(sampled.with_gradient), 1) / len(sampled.groups)
     generated = llm.groups_per_step / (share if llm.sample_full_batch else 1)
-    rollouts = _scaled(median(sampled.seconds), sampled.at_once, generated)
+    rollouts = _scaled(sampled.batch_seconds, sampled.at_once, generated)
     trained = llm.groups_per_step if llm.kl_coef else generated * share
 
     device, shapes = (
