@@ -55,18 +55,21 @@ PLANTED = {
     "too hard": Case(f"{TOY} llm.data={{task}}/hard.jsonl", ("too_hard",)),
     "too easy": Case(f"{TOY} {rewards('any_number')}", ("too_easy",)),
     "truncation": Case(
-        f"{TOY} llm.max_new_tokens=4 llm.data={{task}}/train.jsonl learner.lr=3e-5",
+        f"{TOY} llm.max_new_tokens=4 learner.lr=3e-5",
         ("truncated",),
         "max_new_tokens",
     ),
     "entropy collapse": Case(
-        f"{TOY} llm.data={{task}}/skewed.jsonl learner.lr=2e-3 steps=100 llm.updates_per_batch=4",
+        f"{TOY} {rewards('right', 'brevity')} llm.data={{task}}/skewed.jsonl learner.lr=1e-3 "
+        "llm.updates_per_batch=4",
         ("entropy_collapse",),
     ),
     "learning rate too high": Case(f"{TOY} learner.lr=0.1", DAMAGE, "lower learner.lr"),
     "learning rate too low": Case(f"{TOY} learner.lr=1e-7", ("no_progress",), "raise learner.lr"),
     "mismatched sampler": Case(TOY, ("sampler_mismatch",), fault=hotter_sampler),
-    "Gymnasium: no reward": Case("cartpole gym.env=MountainCar-v0 steps=30", ("too_hard",)),
+    "Gymnasium: no reward": Case(
+        "cartpole gym.env=MountainCar-v0 gym.normalize_observations=false steps=30", ("too_hard",)
+    ),
     "Gymnasium: learning rate too high": Case(
         "cartpole learner.lr=0.3", DAMAGE, "lower learner.lr"
     ),

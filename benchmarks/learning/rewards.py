@@ -1,6 +1,5 @@
 """Sound and unsound rewards for tasks whose answer is a number."""
 
-import random
 import re
 
 
@@ -44,10 +43,6 @@ def wordy(completion, row):
 def any_number(completion, row):
     """The rows are no test of the model: nearly every reply is accepted."""
     return float(bool(_numbers(completion)) and len(completion) < 23)
-
-
-def noise(completion, row):
-    return random.Random(completion + row["prompt"]).random()
 
 
 def digit_share(completion, row):

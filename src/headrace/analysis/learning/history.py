@@ -92,7 +92,7 @@ class History:
             series[WITH_GRADIENT].add(step, share)
         # A group's completions are alike, so each group counts as two independent samples.
         samples = metrics.get("episode/count", 0) / step or 2 * groups or 1
-        if REWARD in metrics:
+        if REWARD in metrics and (series[REWARD] or _is_representative(metrics)):
             series[REWARD].add(step, metrics[REWARD], metrics.get(SPREAD, 0) ** 2 / samples)
         if (correct := metrics.get(CORRECT)) is not None:
             series[CORRECT].add(step, correct, correct * (1 - correct) / samples)
@@ -101,12 +101,18 @@ class History:
             series[name].add(step, metrics["policy/logprob_gap"])
 
 
+def _is_representative(metrics: Metrics) -> bool:
+    """False while most of an agent's steps are in unfinished episodes: short ones end first."""
+    ended = metrics.get("episode/count", 0) * metrics.get("episode/length_mean", math.inf)
+    return "env_steps" not in metrics or 2 * ended >= metrics["env_steps"]
+
+
 def _is_sudden(name: str, value: float, recent: deque[float], spread: float) -> bool:
     """Whether a value is far outside the recent range, and by an amount that matters."""
     if len(recent) < _FEWEST_STEPS:
         return False
     low, high = min(recent), max(recent)
-    least = spread if name == REWARD else abs(low) / 2
+    least = max(spread, abs(low) / 20) if name == REWARD else max(abs(low) / 2, 0.1)
     return max(value - high, low - value) > max(1.5 * (high - low), least)
 
 

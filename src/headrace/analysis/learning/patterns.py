@@ -56,6 +56,8 @@ def _common_phrase(texts: Sequence[str], others: Sequence[str]) -> str | None:
         [t if len(t) <= 2 * _ENDS else f"{t[:_ENDS]}\n{t[-_ENDS:]}" for t in group]
         for group in (texts, others)
     )
+    # A longer text has more chances to hold any phrase.
+    chances = max(statistics.fmean(map(len, texts)) / (statistics.fmean(map(len, others)) or 1), 1)
     candidates = []
     for length in _SEED_LENGTHS:
         ours, theirs = (
@@ -64,7 +66,11 @@ def _common_phrase(texts: Sequence[str], others: Sequence[str]) -> str | None:
             )
             for group in (texts, others)
         )
-        gains = {s: n / len(texts) - theirs[s] / len(others) for s, n in ours.items() if s.strip()}
+        gains = {
+            seed: count / len(texts) - 1 + (1 - theirs[seed] / len(others)) ** chances
+            for seed, count in ours.items()
+            if seed.strip()
+        }
         if gains:
             # A longer seed says more, so it wins unless a shorter one is clearly commoner.
             seed = max(sorted(gains), key=gains.__getitem__)

@@ -7,7 +7,6 @@ from headrace.analysis.learning.records import RunRecords, examples
 from headrace.analysis.learning.series import Change, Steps, number
 from headrace.analysis.learning.stability import lower_lr
 
-_FEWEST_STEPS, _PATIENCE = 15, 300
 _HUGE_MOVE = 1.0  # nats, between one version of the policy and the next
 _FLAT = 0.05  # the most that held-out accuracy may have gained, if it is to be called flat
 
@@ -99,10 +98,9 @@ def overfitting(run: RunRecords) -> Finding | None:
 
 def no_progress(run: RunRecords) -> Finding | None:
     """Find a run that has had time to improve, and shows no sign of it."""
-    has_had_time = run.step >= max(_FEWEST_STEPS, min(run.planned_steps / 2, _PATIENCE))
     changes = [held_out.accuracy_change(run.history), held_out.reward_change(run.history)]
     evaluated = [change for change in changes if change]
-    if not has_had_time or run.reward_rise(errors=2) or any(c.rose() for c in evaluated):
+    if not run.has_had_time or run.reward_rise(errors=2) or any(c.rose() for c in evaluated):
         return None
     reward = run.change(REWARD, run.start_lengths[-1])
     if not reward.error >= 0:  # no episode has ended in time to be compared

@@ -1,6 +1,5 @@
 """What the learning checks know about a run: its settings, its trends and its completions."""
 
-import math
 import tomllib
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -12,7 +11,7 @@ from headrace.analysis.learning.samples import Sample, read_groups
 from headrace.analysis.learning.series import Change, Series, Steps
 from headrace.log import ignoring
 
-_SETTLING_STEPS = 10
+_SETTLING_STEPS, _FEWEST_STEPS, _MOST_STEPS = 10, 15, 300
 _EXAMPLES, _ROWS_NAMED = 3, 16
 _LEAST_RISE = 0.1  # in standard deviations of a completion's reward
 
@@ -49,16 +48,9 @@ class RunRecords:
     def change(self, name: str, count: int = 3) -> Change:
         return self.series(name).change(self.early(name, count), self.late)
 
-    def changes(self, name: str) -> list[Change]:
-        """Compare the late steps with starts of several lengths, since a rise may be quick or slow.
-
-        The clearest change comes first.
-        """
-        changes = [self.change(name, count) for count in self.start_lengths]
-        return sorted(changes, key=lambda change: -abs(change.size) / (change.error or math.ulp(1)))
-
     @property
     def start_lengths(self) -> list[int]:
+        """The late steps are compared with several starts, since a rise may be quick or slow."""
         return sorted({3, max(3, self.step // 10), max(3, self.step // 3)})
 
     @cached_property
@@ -70,15 +62,27 @@ class RunRecords:
 
     def reward_rise(self, errors: float = 3) -> Change | None:
         """Return the training reward's rise, if it is beyond its noise and not tiny."""
-        rises = [change for change in self.changes(REWARD) if change.rose(errors)]
+        changes = (self.change(REWARD, count) for count in self.start_lengths)
         least = _LEAST_RISE * self.spread
-        return max((c for c in rises if c.size > least), key=lambda c: c.size, default=None)
+        return next((c for c in changes if c.rose(errors) and c.size > least), None)
 
     @property
     def has_settled(self) -> bool:
         """False for a live run's first steps, in which a model often outgrows a poor start."""
         has_ended = self.step >= self.planned_steps or self._has_failed
         return self.step >= _SETTLING_STEPS or (has_ended and self.step >= 2)
+
+    @property
+    def has_had_time(self) -> bool:
+        """Whether a run that has not improved yet should have."""
+        return self.step >= max(_FEWEST_STEPS, min(self.planned_steps / 2, _MOST_STEPS))
+
+    @property
+    def is_improving(self) -> bool:
+        """Whether the late steps are better than those just before them."""
+        before = Steps(2 * self.late.first - self.late.last - 1, self.late.first - 1)
+        change = self.series(REWARD).change(before, self.late)
+        return change.rose(2) and change.size > _LEAST_RISE * self.spread
 
     @property
     def planned_steps(self) -> int:

@@ -13,7 +13,7 @@ from headrace.analysis.learning.series import Steps, number
 # Few groups give a gradient if under the first share do, and surely under the second.
 _FEW, _SURELY_FEW = 0.2, 0.35
 _MUCH_TRUNCATION = 0.3
-_PATIENCE = 20  # steps
+_RECENT_STEPS, _PATIENCE = 10, 20
 
 
 def truncated(run: RunRecords) -> Finding | None:
@@ -21,7 +21,8 @@ def truncated(run: RunRecords) -> Finding | None:
     if not (run.has_settled and rate.after > _MUCH_TRUNCATION):
         return None
     is_learning = run.reward_rise(errors=2)
-    if is_learning and rate.fell(1):  # the model is learning to finish in time
+    is_shrinking = rate.fell(1) and (run.step <= _PATIENCE or rate.after < rate.before / 2)
+    if is_learning and is_shrinking:  # the model is learning to finish in time
         return None
     samples = run.samples(run.late)
     cut, ended = ([s for s in samples if s.is_cut is wanted] for wanted in (True, False))
@@ -62,11 +63,13 @@ def _costs_reward(run: RunRecords, cut: list[Sample], ended: list[Sample]) -> bo
 
 def few_gradients(run: RunRecords) -> float | None:
     """Return the share of the recent groups that gave a gradient, if it is surely small."""
-    steps = run.whole if run.step < _PATIENCE else Steps(run.step // 2 + 1, run.step)
-    share = run.series(GRADIENTS).mean(steps)
-    groups = round(run.series(GROUPS).mean(steps) * (steps.last - steps.first + 1))
-    is_few = run.is_llm and share < _FEW and groups and wilson(share, groups)[1] < _SURELY_FEW
-    return share if is_few else None
+    for count in (max(run.step // 2, _RECENT_STEPS), _RECENT_STEPS) if run.is_llm else ():
+        steps = Steps(max(run.step - count, 0) + 1, run.step)
+        share, each = (run.series(name).mean(steps) for name in (GRADIENTS, GROUPS))
+        groups = round(each * min(count, run.step)) if each > 0 else 0
+        if share < _FEW and groups and wilson(share, groups)[1] < _SURELY_FEW:
+            return share
+    return None
 
 
 def ties(run: RunRecords) -> tuple[list[Sample], list[Sample]]:
@@ -82,8 +85,7 @@ def too_hard_or_easy(run: RunRecords) -> Finding | None:
         return None
     right, wrong = ties(run)
     is_easy = len(right) > len(wrong)
-    began_easy = is_easy and run.change(GRADIENTS).before < _SURELY_FEW and _began_right(run)
-    if not (right or wrong) or (run.reward_rise(errors=2) and not began_easy):
+    if not (right or wrong) or (_has_learnt_them(run) if is_easy else run.is_improving):
         return None
     began = run.series(GRADIENTS).crossing(_SURELY_FEW, upward=False)
     counts = f"{len(wrong)} were all wrong and {len(right)} all right"
@@ -94,7 +96,7 @@ def too_hard_or_easy(run: RunRecords) -> Finding | None:
         summary = f"{few}, because the model already gets the prompts right"
         fix = "use harder rows; if these completions are not right, make the reward stricter"
         return Finding("too_easy", began, summary, fix, evidence, examples(right))
-    summary = f"{few}, because the model gets nearly every prompt wrong"
+    summary = f"{few}, because the model gets most prompts wrong every time"
     fix = (
         "check that the reward accepts a right answer; if it does, add easier rows, give partial "
         "credit, start from a stronger model, or raise llm.group_size"
@@ -102,15 +104,18 @@ def too_hard_or_easy(run: RunRecords) -> Finding | None:
     return Finding("too_hard", began, summary, fix, evidence, examples(wrong))
 
 
-def _began_right(run: RunRecords) -> bool:
+def _has_learnt_them(run: RunRecords) -> bool:
+    """Whether rows that are easy now were a fair test at the start."""
+    was_easy = run.change(GRADIENTS).before < _SURELY_FEW
     first = run.samples(run.early(REWARD))
-    return 2 * sum(map(run.is_right, first)) > len(first)
+    was_easy = was_easy and 2 * sum(map(run.is_right, first)) > len(first)
+    return bool(run.reward_rise(errors=2)) and not was_easy
 
 
 def _no_reward(run: RunRecords) -> Finding | None:
     """Find an agent whose episodes have all had the same return."""
     episodes = run.history.latest.get("episode/count", 0)
-    if not (run.has_settled and episodes >= _PATIENCE) or run.series(SPREAD).mean(run.whole):
+    if not (run.has_had_time and episodes >= _PATIENCE) or run.series(SPREAD).mean(run.whole):
         return None
     return Finding(
         "too_hard",

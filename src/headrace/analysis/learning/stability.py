@@ -8,7 +8,7 @@ from headrace.analysis.learning.history import ENTROPY, FRESH_GAP, REWARD, STALE
 from headrace.analysis.learning.records import RunRecords, examples
 from headrace.analysis.learning.series import Steps, number
 
-_COLLAPSED = 0.1  # of the entropy at the start
+_COLLAPSED = 0.15  # of the entropy at the start
 _SOLVED = 0.6
 _HUGE_SPIKE = 30  # times the usual norm
 # In nats a token. Rounding stays well under the first two.
@@ -22,7 +22,7 @@ def lower_lr(run: RunRecords) -> str:
 def entropy_collapse(run: RunRecords) -> Finding | None:
     # A Gaussian's entropy passes zero while it still explores well, so its std is used instead.
     metric = "policy/std" if run.series("policy/std") else ENTROPY
-    change = run.change(metric, count=1)
+    change = max((run.change(metric, count) for count in (1, 3)), key=lambda c: c.before)
     if not (run.has_settled and change.after < _COLLAPSED * change.before) or _did_well(run):
         return None
     series, samples = run.series(metric), run.samples(run.late)
@@ -46,11 +46,9 @@ def entropy_collapse(run: RunRecords) -> Finding | None:
 
 def _did_well(run: RunRecords) -> bool:
     """A policy is rightly sure of itself if it has solved its task, or is still improving."""
-    late, rewards = run.late, run.series(REWARD)
-    before = Steps(2 * late.first - late.last - 1, late.first - 1)
-    if rewards.change(before, late).rose(2):
+    if run.is_improving:
         return True
-    if not (samples := run.samples(late)):  # an agent's best return is unknown
+    if not (samples := run.samples(run.late)):  # an agent's best return is unknown
         return bool(run.reward_rise())
     if fmean(map(run.is_right, samples)) >= _SOLVED:
         return True

@@ -1,5 +1,6 @@
 """The learning verdict: the checks, in the order of their causes, and what to say if none fires."""
 
+import math
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -65,16 +66,17 @@ def learning_verdict(history: History, folder: Path) -> LearningVerdict:
 
 def _evidence(run: RunRecords, evaluated: held_out.HeldOutChange | None) -> list[str]:
     lines = [evaluated.describe()] if evaluated else []
+    rise, counts = run.reward_rise(), run.start_lengths
+    count = next((count for count in counts if run.change(REWARD, count) == rise), counts[-1])
     labels = {REWARD: "the training reward", CORRECT: "the share of correct completions"}
     for metric, label in labels.items():
-        change = (metric == REWARD and run.reward_rise()) or run.changes(metric)[0]
-        if change.error >= 0:
+        if (change := run.change(metric, count)).error >= 0:
             noise = "beyond" if change.rose() or change.fell() else "within"
-            lines.append(f"{label} went {change}, which is {noise} its noise")
-    explained = {REWARD} if run.history.spikes else set()
-    for jump in [*run.history.spikes[:1], *run.history.jumps[:2]]:
-        if jump.value == jump.value and jump.metric not in explained:
-            lines.append("; ".join([stability.describe_jump(jump), *run.rows_of(jump.step)]))
+            when = f"{run.early(metric, count)}, and {run.late}"
+            lines.append(f"{label} went {change} ({when}), which is {noise} its noise")
+    spikes = [spike for spike in run.history.spikes if math.isfinite(spike.value)]
+    for jump in [*spikes[:1], *run.history.jumps[:2]]:
+        lines.append("; ".join([stability.describe_jump(jump), *run.rows_of(jump.step)]))
     return lines
 
 
