@@ -15,7 +15,7 @@ NEWEST_PYTHON ?= 3.14
 OLDEST_PYTHON ?= 3.11
 bench-%: export PYTHONPATH := benchmarks:tests/support
 
-.PHONY: install demo lint test test-all test-newest-python test-lowest test-old-ray test-vllm test-cluster test-s3 chaos test-gpu gpu-check bench-llm bench-saving bench-gym bench-verdict bench-scale bench-watch scorecard docs
+.PHONY: install demo lint test test-all test-newest-python test-lowest test-old-ray test-vllm test-cluster test-s3 chaos test-gpu gpu-check bench-llm bench-saving bench-gym bench-learning bench-verdict bench-scale bench-watch scorecard docs
 
 install: .venv/.installed
 
@@ -157,6 +157,9 @@ bench-gym: install .venv-gym-peers/.installed
 	$(PYTHON) -m venv .venv-gym-peers
 	.venv-gym-peers/bin/python -m pip install --quiet --requirement $<
 	touch $@
+
+bench-learning: install
+	$(BIN)/python -u benchmarks/learning/bench.py $(ARGS)
 
 bench-verdict: install
 	$(BIN)/python benchmarks/verdict/bench.py $(ARGS)

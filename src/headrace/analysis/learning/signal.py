@@ -79,8 +79,6 @@ def ties(run: RunRecords) -> tuple[list[Sample], list[Sample]]:
 
 
 def too_hard_or_easy(run: RunRecords) -> Finding | None:
-    if not run.is_llm:
-        return _no_reward(run)
     if not run.has_settled or (share := few_gradients(run)) is None:
         return None
     right, wrong = ties(run)
@@ -112,7 +110,7 @@ def _has_learnt_them(run: RunRecords) -> bool:
     return bool(run.reward_rise(errors=2)) and not was_easy
 
 
-def _no_reward(run: RunRecords) -> Finding | None:
+def no_reward(run: RunRecords) -> Finding | None:
     """Find an agent whose episodes have all had the same return."""
     episodes = run.history.latest.get("episode/count", 0)
     if not (run.has_had_time and episodes >= _PATIENCE) or run.series(SPREAD).mean(run.whole):
