@@ -14,6 +14,7 @@ from headrace import InputError, Trainer
 from headrace.analysis.report.page import write_page
 from headrace.analysis.report.reading import read_run
 from headrace.diagnose.failure import Cause, Failure
+from report_runs import page_data
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +36,19 @@ def run(finished, tmp_path):
 def test_a_finished_run_is_read_with_its_curves_and_each_roles_time(finished):
     run = read_run(finished)
     assert (run.status, run.steps, run.planned_steps) == ("finished", 4, 4)
-    assert run.curves["reward/mean"]["x"] == [1, 2, 3, 4]
-    assert run.curves["eval/reward_mean"]["x"] == [0, 2, 4]
+    assert run.curves.by_metric["reward/mean"].steps == [1, 2, 3, 4]
+    assert run.curves.by_metric["eval/reward_mean"].steps == [0, 2, 4]
     assert set(run.usage) == {"learner", "rollout-0"}
+
+
+def test_the_answers_that_a_run_saved_are_paired(finished):
+    answers = page_data(finished / "report.html")["answers"]
+    rows = tiny.read_rows(finished / "evals/step-4.jsonl")
+    assert (answers["steps"], answers["unpaired"]) == ([0, 4], 0)
+    shown = [row for each in answers["filters"] for row in each["rows"]]
+    assert {row["row"]: row["answers"][1]["text"] for row in shown} == {
+        str(row["row"]): row["completions"][0] for row in rows
+    }
 
 
 def test_torn_files_are_read_and_untrusted_text_is_escaped(run):
@@ -52,9 +63,9 @@ def test_torn_files_are_read_and_untrusted_text_is_escaped(run):
 
     html = write_page(read_run(run)).read_text("utf-8")
     assert hostile not in html
-    assert html.index('id="failure"') < html.index('id="verdict"')
-    data = json.loads(html.partition('id="data">')[2].partition("</script>")[0])
-    assert data["groups"][0]["completions"][0] == hostile
+    assert html.index('id="failure"') < html.index('id="learning"') < html.index('id="verdict"')
+    data = page_data(run / "report.html")
+    assert data["groups"][0]["completions"][0]["text"] == hostile
 
 
 def test_the_command_prints_the_verdict_and_writes_a_trace_whose_spans_never_overlap(run):

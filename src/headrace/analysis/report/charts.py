@@ -12,7 +12,7 @@ from headrace.analysis.report.reading import Run
 from headrace.telemetry.events import Record
 
 _POINTS_OF_ONE_RUN = 1000
-_POINTS_OF_OVERLAID_RUNS = 150  # fewer, since noisy lines would hide each other
+_POINTS_OF_OVERLAID_RUNS = 100  # fewer, since noisy lines would hide each other
 _SPIKE_FOR_LOG_SCALE = 20  # times the median
 _TRAINING, _HELD_OUT = "training", "held out"
 _GRADIENT_NORM = "policy/grad_norm"
@@ -37,12 +37,13 @@ def _charts(runs: Sequence[Run]) -> Iterator[_Chart]:
     def both(training: str, held_out: str) -> dict[str, str]:
         return {training: _TRAINING, held_out: _HELD_OUT}
 
-    sets = {f"eval/{name}/accuracy": f"{_HELD_OUT}: {name}" for name in names("sets")}
-    yield _Chart("Accuracy", both("reward/correct", "eval/accuracy") | sets, "share", "results")
+    yield _Chart("Accuracy", both("reward/correct", "eval/accuracy"), "share", "results")
     yield _Chart("Reward", both("reward/mean", "eval/reward_mean"), "any", "results")
+    for name in names("sets"):
+        yield _Chart(f"Accuracy on {name}", {f"eval/{name}/accuracy": _HELD_OUT}, "share")
     for name in (*names("rewards"), *names("numbers")):
         yield _Chart(f"rewards/{name}", both(f"rewards/{name}", f"eval/rewards/{name}"), "any")
-    if runs[0].is_gym:
+    if is_gym := any(run.workload == "gym" for run in runs):
         yield _Chart("Steps in an episode", both("episode/length_mean", "eval/length_mean"))
     else:
         yield _Chart("Tokens in a completion", both("completion/length_mean", "eval/length_mean"))
@@ -53,7 +54,7 @@ def _charts(runs: Sequence[Run]) -> Iterator[_Chart]:
     yield _Chart("Gradient norm", {_GRADIENT_NORM: ""}, has_spikes=True)
     yield _Chart("Clip fraction", {"policy/clipfrac": ""}, "share")
     yield _Chart("Logprob gap", {"policy/logprob_gap": ""})
-    if not runs[0].is_gym:  # where every group gives one
+    if not is_gym:  # in Gymnasium, every group gives one
         yield _Chart("Groups with a gradient", {WITH_GRADIENT: ""}, "share")
     buffer = {
         "async/gen_buffer_qsize_at_wait_start": "at a step's start",
@@ -73,8 +74,8 @@ def charts_of_run(run: Run) -> list[Record]:
     drawn = []
     for chart in _charts([run]):
         lines = [
-            line | {"label": label, "color": color}
-            for color, (metric, label) in enumerate(chart.metrics.items())
+            line | {"label": label, "color": 1 if label == _HELD_OUT else at}
+            for at, (metric, label) in enumerate(chart.metrics.items())
             if (line := _line([run.curves], metric, _POINTS_OF_ONE_RUN))
         ]
         nonfinite = _nonfinite_marks(run) if _GRADIENT_NORM in chart.metrics else []
@@ -85,7 +86,7 @@ def charts_of_run(run: Run) -> list[Record]:
 
 
 def charts_of_groups(groups: dict[int, SeedGroup]) -> list[Record]:
-    """Return a chart of each metric, with a line for each group. The keys choose their colours."""
+    """Return charts with a line for each group, whose key is the number of its colour."""
     members = [(color, member) for color, group in groups.items() for member in group.members]
     marks = [
         _mark(found.step, "!", f"{member.name}: {_kind(found)}", color)
@@ -96,8 +97,9 @@ def charts_of_groups(groups: dict[int, SeedGroup]) -> list[Record]:
     nonfinite = [mark for color, member in members for mark in _nonfinite_marks(member.run, color)]
     drawn = []
     for chart in _charts([member.run for _, member in members]):
-        # Held-out results come first, since they are what runs are compared by.
-        for metric in sorted(chart.metrics, key=lambda metric: not metric.startswith("eval/")):
+        # The results get a held-out chart and then a training one. Others show their first metric.
+        metrics = list(chart.metrics)
+        for metric in metrics[::-1] if chart.section == "results" else metrics[:1]:
             lines = [
                 line | {"label": group.label, "color": color}
                 for color, group in groups.items()
@@ -105,7 +107,8 @@ def charts_of_groups(groups: dict[int, SeedGroup]) -> list[Record]:
             ]
             shown = nonfinite if metric == _GRADIENT_NORM else []
             if lines or shown:
-                title = " · ".join(filter(None, [chart.title, chart.metrics[metric]]))
+                suffix = f", {chart.metrics[metric]}" if chart.section == "results" else ""
+                title = chart.title + suffix
                 shown = shown + (marks if chart.section != "speed" else [])
                 drawn.append(_drawn(chart, title, lines, shown))
     return drawn

@@ -35,6 +35,7 @@ class Member:
         rows = [
             ("failed", self.failure),
             ("learn", self.run.learning.title),
+            ("seen", "".join(self.run.learning.evidence[:1])),
             ("found", "\n".join(self.findings)),
             ("speed", self.run.verdict.title),
         ]
@@ -49,10 +50,15 @@ class SeedGroup:
 
     @property
     def label(self) -> str:
-        first, *others = names = [member.name for member in self.members]
+        names = [member.name for member in self.members]
         if len(names) > _MOST_NAMES_IN_LABEL:
-            return f"{first} and {len(others)} more"
+            return f"{names[0]} and {len(names) - 1} more"
         return ", ".join(names)
+
+    @property
+    def workload(self) -> str | None:
+        """None if none of the runs has any metrics."""
+        return next(filter(None, (member.run.workload for member in self.members)), None)
 
     def accepts(self, new: Member) -> bool:
         # Runs with the same seed and settings differ in something else, such as the user's code.
@@ -104,7 +110,7 @@ class Comparison:
             for at, (value, names) in enumerate(self.values(setting)):
                 lines.append(f"  {'' if at else setting:<{width}}  {value}  ({names})")
         banded = (group.label for group in self.groups if len(group.members) > 1)
-        notes = [f"{label} differ only in seed, and are drawn as one band" for label in banded]
+        notes = [f"drawn as one band, since they differ only in seed: {label}" for label in banded]
         parts = [*map(str, self.members), "\n".join(lines), "\n".join(notes + self.caveats)]
         return "\n\n".join(filter(None, parts))
 

@@ -1,5 +1,6 @@
 """A run's metrics as curves, in memory that does not grow with the run's length."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection
@@ -62,7 +63,7 @@ class Curve:
 
     def __init__(self, limit: int = 1000) -> None:
         self._limit, self.width = limit, 1
-        self._bins: dict[float, Bin] = {}
+        self._bins: dict[int, Bin] = {}
 
     def add(self, step: float, value: float) -> None:
         _put(self._bins, Bin(step, value, value, value), self.width)
@@ -70,9 +71,9 @@ class Curve:
             self.width *= 2
             self._bins = self.bins(self.width)
 
-    def bins(self, width: int) -> dict[float, Bin]:
+    def bins(self, width: int) -> dict[int, Bin]:
         """Return the bins by position, merged to `width`, which is a multiple of `self.width`."""
-        merged: dict[float, Bin] = {}
+        merged: dict[int, Bin] = {}
         for _, each in sorted(self._bins.items()):
             _put(merged, each, width)
         return merged
@@ -82,8 +83,8 @@ class Curve:
         return sorted(each.step for each in self._bins.values())
 
 
-def _put(bins: dict[float, Bin], new: Bin, width: int) -> None:
-    position = new.step // width
+def _put(bins: dict[int, Bin], new: Bin, width: int) -> None:
+    position = math.ceil(new.step / width)  # step 0, before any training, keeps a bin of its own
     bins[position] = bins[position].merged(new) if position in bins else new
 
 

@@ -31,9 +31,9 @@ def write_comparison(comparison: Comparison, path: Path | None = None) -> Path:
     """Write a page of several runs to `path`, or else to the first run's `comparison.html`."""
     workloads = []
     # The two workloads' rewards and steps are not comparable, so each has its own charts.
-    for name, is_gym in [("Language models", False), ("Gymnasium", True)]:
+    for workload, name in [("llm", "Language models"), ("gym", "Gymnasium")]:
         numbered = enumerate(comparison.groups)
-        groups = {at: group for at, group in numbered if group.members[0].run.is_gym == is_gym}
+        groups = {at: group for at, group in numbered if group.workload == workload}
         if groups and (charts := charts_of_groups(groups)):
             legend = [{"label": group.label, "color": color} for color, group in groups.items()]
             workloads.append({"name": name, "legend": legend, "charts": charts})

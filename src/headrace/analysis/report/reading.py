@@ -4,7 +4,7 @@ import socket
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 
@@ -31,7 +31,8 @@ class Run:
     status: str
     steps: int
     planned_steps: int | None
-    is_gym: bool
+    workload: Literal["llm", "gym"] | None
+    """None for a run with no metrics."""
     failure: Failure | None
     learning: LearningVerdict
     verdict: Verdict
@@ -75,12 +76,12 @@ def read_run(folder: Path) -> Run:
                 incidents[record["name"]].add(note)
         except (KeyError, TypeError):  # `ignoring` would slow a loop over millions of records
             logger.debug("skipped an event with a missing or edited field", exc_info=True)
-    curves, steps, is_gym = Curves(), 0, False
+    curves, steps, last = Curves(), 0, Record()
     for metrics in read_jsonl(folder / "metrics.jsonl"):
         if is_number(step := metrics.get("step")):
             history.add(metrics)
             curves.add(metrics)
-            steps, is_gym = int(step), "env_steps" in metrics or "eval/episodes" in metrics
+            steps, last = int(step), metrics
     failure = _failure(folder / "failure.json")
     notes = [note for sample in incidents.values() for note in sample.items]
     return Run(
@@ -88,7 +89,7 @@ def read_run(folder: Path) -> Run:
         status="failed" if failure else _status(latest),
         steps=steps,
         planned_steps=latest.get("start", {}).get("shape", {}).get("steps"),
-        is_gym=is_gym,
+        workload=_workload(last),
         failure=failure,
         learning=learning_verdict(history, folder),
         verdict=speed_verdict(profile, history),
@@ -97,6 +98,12 @@ def read_run(folder: Path) -> Run:
         incidents=sorted(notes, key=lambda note: note["time"]),
         incident_count=sum(sample.seen for sample in incidents.values()),
     )
+
+
+def _workload(metrics: Record) -> Literal["llm", "gym"] | None:
+    if not metrics:
+        return None
+    return "gym" if "env_steps" in metrics or "eval/episodes" in metrics else "llm"
 
 
 def _failure(path: Path) -> Failure | None:

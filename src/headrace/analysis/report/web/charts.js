@@ -6,7 +6,18 @@ const FINDING_COLOR = "#b2182b";
 const MOST_DOTS = 40;  // A held-out line with more evaluations than this has no dots.
 const MOST_TOOLTIP_LINES = 14;
 
-const drawings = [];
+const drawings = [], plots = [];
+const hiddenColors = new Set();
+const isShown = ({ color }) => !hiddenColors.has(color);
+
+// Hides or shows the lines and marks of one colour, in every chart.
+function setShown(color, show) {
+  if (show) hiddenColors.delete(color);
+  else hiddenColors.add(color);
+  for (const plot of plots) {
+    plot.series.forEach((series, at) => series.color === color && plot.setSeries(at, { show }));
+  }
+}
 
 // Adds a card with a title, a legend and a plot. The plot is drawn later, by `drawAll`.
 // `describe(plot, x, tooltip)` fills the tooltip for the cursor's position.
@@ -32,6 +43,7 @@ function addPlot(parent, { title, legend, height, options, table, describe }) {
       ...options, width, height, legend: { show: false }, cursor: { y: false, points: { show: false } },
       hooks: { ...options.hooks, setCursor: [showTooltip] },
     }, table, area);
+    plots.push(plot);
     new ResizeObserver(() => {
       if (area.clientWidth !== plot.width) plot.setSize({ width: area.clientWidth, height });
     }).observe(area);
@@ -59,16 +71,17 @@ function addChart(parent, chart, lastStep, isOverlay) {
   const scaled = values => isLog ? values.map(value => value > 0 ? Math.log10(value) : null) : values;
   const tables = [[[0, lastStep]]], series = [{}], bands = [], bars = [];
   for (const line of chart.lines) {
-    const stroke = colorOf(line.color), hasDots = line.x.length <= (line.sparse ? MOST_DOTS : 1);
+    const { color } = line, stroke = colorOf(color);
+    const hasDots = line.x.length <= (line.sparse ? MOST_DOTS : 1);
     const columns = [line.y, ...(line.spread ? [line.low, line.high] : [])].map(scaled);
     tables.push([line.x, ...columns]);
     series.push({
-      stroke, width: line.sparse || isOverlay ? 1.8 : 1.2, spanGaps: true,
+      color, stroke, width: line.sparse || isOverlay ? 1.8 : 1.2, spanGaps: true,
       points: { show: hasDots, size: 6, fill: stroke },
     });
     if (!line.spread) continue;
-    // A spike may be one bin wide, so the top of a band of gradient norms is a line of its own.
-    const edge = { stroke: `${stroke}00`, spanGaps: true, points: { show: false } };
+    // A spike may be one bin wide, and shows only if the top of its band is drawn as a line.
+    const edge = { color, stroke: `${stroke}00`, spanGaps: true, points: { show: false } };
     series.push({ ...edge }, { ...edge, ...(chart.has_spikes && { stroke: `${stroke}90` }) });
     if (line.x.length === 1 || (isOverlay && line.spread === "interval")) bars.push(line);
     else bands.push({ series: [series.length - 1, series.length - 2], fill: `${stroke}2c` });
@@ -88,19 +101,24 @@ function addChart(parent, chart, lastStep, isOverlay) {
       series, bands, padding: [10, 14, 0, 0],
       scales: { x: { time: false }, y: { range: (_, low, high) => valueRange(chart.axis, low, high) } },
       axes: [
-        { ...AXIS, size: 22, space: 60, incrs: WHOLE_STEPS, values: (_, steps) => steps.map(formatStep) },
+        { ...AXIS, size: 22, space: 48, incrs: WHOLE_STEPS, values: formatSteps },
         {
           ...AXIS, size: 54, space: 28, ...(isLog && { incrs: WHOLE_STEPS }),
           values: (_, ticks) => ticks.map(tick => format(isLog ? 10 ** tick : tick)),
         },
       ],
-      hooks: { draw: [plot => drawBars(plot, bars), plot => drawMarks(plot, chart.marks)] },
+      hooks: { draw: [plot => drawBars(plot, bars.filter(isShown)), plot => drawMarks(plot, chart.marks.filter(isShown))] },
     },
   });
 }
 
 const WHOLE_STEPS = Array.from({ length: 12 }, (_, power) => [1, 2, 5].map(n => n * 10 ** power)).flat();
-const formatStep = step => step >= 10000 && step % 1000 === 0 ? `${formatNumber(step / 1000)}k` : formatNumber(step);
+
+function formatSteps(_, steps) {
+  const inThousands = steps.every(step => step % 1000 === 0);
+  const labels = steps.map(step => step && inThousands ? `${formatNumber(step / 1000)}k` : formatNumber(step));
+  return labels.map((label, at) => steps[at] ? label : "step 0");
+}
 
 function valueRange(axis, low, high) {
   if (!Number.isFinite(low)) return [0, 1];
@@ -108,8 +126,7 @@ function valueRange(axis, low, high) {
   if (axis !== "any") [low, high] = [Math.min(low, 0), Math.max(high, 0)];
   if (!low && !high) return [0, 1];
   const margin = Math.max(0.06 * (high - low), 0.005 * Math.max(-low, high));
-  const top = axis === "share" && high <= 1 ? Math.min(high + margin, 1) : high + margin;
-  return [low === 0 ? 0 : low - margin, top];
+  return [low === 0 ? 0 : low - margin, high + margin];
 }
 
 // Draws intervals as error bars, where a band would be too short or be taken for a band of seeds.
@@ -163,7 +180,7 @@ function drawMarks(plot, marks) {
 // Gives each line's nearest point, with its step, since held-out lines have fewer points.
 function describeStep(plot, step, tooltip, chart, format) {
   const distance = other => Math.abs(other - step);
-  for (const line of chart.lines.slice(0, MOST_TOOLTIP_LINES)) {
+  for (const line of chart.lines.filter(isShown).slice(0, MOST_TOOLTIP_LINES)) {
     const at = line.x.reduce((best, x, index) => distance(x) < distance(line.x[best]) ? index : best, 0);
     const over = { seeds: `over ${line.seeds?.[at]} seeds`, interval: "at 95%", steps: "over nearby steps" };
     const hasSpread = line.spread && line.low[at] < line.high[at];
@@ -172,7 +189,7 @@ function describeStep(plot, step, tooltip, chart, format) {
     withSwatch("div", tooltip, colorOf(line.color), `${name}: ${format(line.y[at])}${spread}`);
   }
   const isNear = mark => Math.abs(plot.valToPos(mark.step, "x") - plot.cursor.left) < 8;
-  for (const mark of chart.marks.filter(isNear).slice(0, MOST_TOOLTIP_LINES)) {
+  for (const mark of chart.marks.filter(isShown).filter(isNear).slice(0, MOST_TOOLTIP_LINES)) {
     withSwatch("div", tooltip, markColor(mark), `${mark.label}, step ${formatNumber(mark.step)}`);
   }
 }

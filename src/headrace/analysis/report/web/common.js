@@ -18,6 +18,7 @@ function withSwatch(tag, parent, color, text) {
   const entry = element(tag, parent);
   element("span", entry, "", "swatch").style.background = color;
   entry.append(text);
+  return entry;
 }
 
 function formatNumber(value) {

@@ -10,7 +10,11 @@ for (const { name, legend, charts } of data.workloads) {
   const key = element("section", parent, "", legend.length > MOST_IN_STICKY_LEGEND ? "key long" : "key");
   if (data.workloads.length > 1) element("h2", key, name);
   const entries = element("div", key, "", "legend");
-  for (const { label, color } of legend) withSwatch("span", entries, colorOf(color), label);
+  for (const { label, color } of legend) {
+    const button = withSwatch("button", entries, colorOf(color), label);
+    button.title = "Hide or show these lines";
+    button.onclick = () => setShown(color, !button.classList.toggle("off"));
+  }
 
   const spreads = new Set(charts.flatMap(chart => chart.lines.map(line => line.spread)));
   element("p", parent, [

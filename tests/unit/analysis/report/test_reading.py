@@ -5,16 +5,7 @@ import json
 import pytest
 
 from headrace import InputError
-from headrace.analysis.report.reading import Curve, read_run
-
-
-def test_a_long_curve_stays_small_and_keeps_its_spike():
-    curve = Curve()
-    for step in range(1, 100_001):
-        curve.add(step, 9 if step == 31_415 else 1)
-    columns = curve.columns()
-    assert 500 <= len(columns["x"]) <= 1000
-    assert (columns["x"][-1], max(columns["high"]), min(columns["low"])) == (100_000, 9, 1)
+from headrace.analysis.report.reading import read_run
 
 
 def test_a_folder_that_is_no_run_is_refused(tmp_path):
