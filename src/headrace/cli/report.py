@@ -20,7 +20,7 @@ _OUT_HELP = (
 
 @app.command()
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help=_FOLDERS_HELP)],
+    folders: Annotated[list[Path], typer.Argument(metavar="RUN_DIR", help=_FOLDERS_HELP)],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help=_OUT_HELP)] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -48,7 +48,9 @@ def report(
         trace = None if out or comparison else write_trace(run.folder)
     except OSError as error:
         where = f"to {out}" if out else f"in {run.folder}"
-        problem = f"cannot write the report {where}: {error.strerror}; choose a file with --out"
+        problem = (
+            f"cannot write the report {where}: {error.strerror}; choose another place with --out"
+        )
         if out or not as_json:
             raise InputError(problem) from None
         print(f"note: {problem}", file=sys.stderr)

@@ -11,7 +11,7 @@ from headrace.analysis.report.curves import WITH_GRADIENT, Bin, Curves, aligned
 from headrace.analysis.report.reading import Run
 from headrace.telemetry.events import Record
 
-_POINTS_OF_ONE_RUN = 1000
+_POINTS_OF_LARGE_CHART, _POINTS_OF_SMALL_CHART = 1000, 300
 _POINTS_OF_OVERLAID_RUNS = 100  # fewer, since noisy lines would hide each other
 _SPIKE_FOR_LOG_SCALE = 20  # times the median
 _TRAINING, _HELD_OUT = "training", "held out"
@@ -73,10 +73,11 @@ def charts_of_run(run: Run) -> list[Record]:
     marks = [_mark(found.step, str(at), _kind(found)) for at, found in findings if found.step]
     drawn = []
     for chart in _charts([run]):
+        limit = _POINTS_OF_LARGE_CHART if chart.section == "results" else _POINTS_OF_SMALL_CHART
         lines = [
             line | {"label": label, "color": 1 if label == _HELD_OUT else at}
             for at, (metric, label) in enumerate(chart.metrics.items())
-            if (line := _line([run.curves], metric, _POINTS_OF_ONE_RUN))
+            if (line := _line([run.curves], metric, limit))
         ]
         nonfinite = _nonfinite_marks(run) if _GRADIENT_NORM in chart.metrics else []
         if lines or nonfinite:

@@ -1,6 +1,7 @@
 """Writes a report's page, a single file that works offline."""
 
 import os
+import re
 import time
 from importlib.metadata import distribution
 from importlib.resources import files
@@ -44,6 +45,7 @@ def write_comparison(comparison: Comparison, path: Path | None = None) -> Path:
 def _write(path: Path, template: str, **values: Any) -> Path:
     templates = jinja2.Environment(loader=jinja2.FunctionLoader(_own_file), autoescape=True)
     templates.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    templates.filters["capitalized"] = _capitalized
     html = templates.get_template(template).render(
         own_file=_own_file, uplot_file=_uplot_file, now=time.strftime("%Y-%m-%d %H:%M"), **values
     )
@@ -53,6 +55,11 @@ def _write(path: Path, template: str, **values: Any) -> Path:
         return partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _capitalized(text: str) -> str:
+    """Give a sentence its capital, unless it begins with the name of a metric or a setting."""
+    return re.sub(r"^[a-z](?=[a-z-]*[ ,:])", lambda letter: letter[0].upper(), text)
 
 
 def _own_file(name: str) -> str:

@@ -93,7 +93,7 @@ function addChart(parent, chart, lastStep, isOverlay) {
   const labelled = isOverlay ? [] : chart.lines.filter(line => line.label);
   addPlot(parent, {
     title: chart.title,
-    legend: labelled.map(line => [line.label, colorOf(line.color)]),
+    legend: labelled.map(({ label, spread, color }) => [spread === "interval" ? `${label}, with its 95% interval` : label, colorOf(color)]),
     height: (chart.section === "results" ? 230 : 160) + (labelled.length || isOverlay ? 0 : 20),
     table: uPlot.join(tables),
     describe: (plot, step, tooltip) => describeStep(plot, step, tooltip, chart, format),
@@ -101,7 +101,7 @@ function addChart(parent, chart, lastStep, isOverlay) {
       series, bands, padding: [10, 14, 0, 0],
       scales: { x: { time: false }, y: { range: (_, low, high) => valueRange(chart.axis, low, high) } },
       axes: [
-        { ...AXIS, size: 22, space: 48, incrs: WHOLE_STEPS, values: formatSteps },
+        { ...AXIS, size: 26, gap: 8, space: 48, incrs: WHOLE_STEPS, values: formatSteps },
         {
           ...AXIS, size: 54, space: 28, ...(isLog && { incrs: WHOLE_STEPS }),
           values: (_, ticks) => ticks.map(tick => format(isLog ? 10 ** tick : tick)),
