@@ -180,7 +180,7 @@ def _nonfinite_marks(run: Run, color: int | None = None) -> list[Record]:
 def _drawn(chart: _Chart, title: str, lines: list[Record], marks: list[Record]) -> Record:
     drawn = asdict(chart) | {"title": title, "lines": lines, "marks": marks}
     if chart.has_spikes and (norms := [y for each in lines for y in each["y"] if y]):
-        highest = max(max(line.get("high", line["y"])) for line in lines)
+        highest = max(max(line.get("high") or line["y"]) for line in lines)
         if highest > _SPIKE_FOR_LOG_SCALE * median(norms):
             return drawn | {"axis": "log", "title": f"{title}, on a log scale"}
     return drawn
