@@ -21,7 +21,7 @@ def report(*arguments):
 
 
 def test_several_runs_are_each_given_as_one_is_and_keep_their_own_pages(tmp_path):
-    a, b = stored_run(tmp_path / "a"), stored_run(tmp_path / "b", TRUNCATED, seed=1)
+    a, b = stored_run(tmp_path / "a", []), stored_run(tmp_path / "b", TRUNCATED, seed=1)
     alone = json.loads(report(b, "--json"))
     assert list(alone) == ["bottleneck", "evidence", "advice", "warnings", "learning", "findings"]
     assert alone["warnings"][0].endswith(f"; {alone['findings'][0]['fix']}")

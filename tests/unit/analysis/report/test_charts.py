@@ -64,7 +64,8 @@ def test_a_spike_and_a_gradient_that_is_not_finite_survive_binning(tmp_path):
     ]
     chart = charts(tmp_path, metrics)["Gradient norm, on a log scale"]
     assert max(chart["lines"][0]["high"]) == 1e6
-    assert [mark["step"] for mark in chart["marks"]] == [1500, 2000]
+    nonfinite = [mark["step"] for mark in chart["marks"] if "not finite" in mark["label"]]
+    assert nonfinite == [1500, 2000]
 
 
 def test_the_step_where_a_finding_began_is_marked_with_its_number():
