@@ -92,7 +92,7 @@ def read_run(folder: Path) -> Run:
         workload=_workload(last),
         failure=failure,
         learning=learning_verdict(history, folder),
-        verdict=speed_verdict(profile, history),
+        verdict=speed_verdict(profile),
         curves=curves,
         usage={role: sample.items for role, sample in usage.items()},
         incidents=sorted(notes, key=lambda note: note["time"]),
