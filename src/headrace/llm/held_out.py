@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from headrace.analysis.answers import Answer
 from headrace.config import Config
 from headrace.config.llm import LLMConfig
-from headrace.config.objects import recorded
+from headrace.config.root import redaction
 from headrace.core.schedule import Outcome
 from headrace.core.types import Group, Metrics, Task
 from headrace.diagnose.failure import RunError, shorten
@@ -24,7 +24,7 @@ _TOO_LONG = "the prompt is too long, and llm.skip_long_prompts left it out"
 _PROMPT_CHARACTERS = 1000
 _CONDITIONS = (
     *("prompt_key", "answer_key", "system_prompt", "chat_template_args"),
-    *("max_new_tokens", "max_turns", "stop"),
+    *("max_new_tokens", "max_turns", "stop", "env_config"),
 )
 
 
@@ -45,10 +45,7 @@ class HeldOut:
         self._rows = [
             (name, row) for name, prompts in sets.items() for row in prompts.rows.tolist()
         ]
-        conditions = [self._temperature, config.eval.pass_reward, rewards, config.eval_env_config]
-        conditions += [getattr(llm, name) for name in _CONDITIONS]
-        self._conditions = json.dumps(recorded(conditions), sort_keys=True)
-        """The settings that change a row's result under the same weights."""
+        self._conditions = _conditions(config, self._temperature, rewards)
         self.notes = [
             f"the {skipped} skipped in {prompts.dataset.source} count as wrong, in eval/unscored"
             for prompts in sets.values()
@@ -96,6 +93,14 @@ class HeldOut:
             result |= unscored(self._settings.samples, _TOO_LONG)
         key = hashlib.sha256(ascii((sorted(row.items()), self._conditions)).encode())
         return {"set": name, "row": index, **result, "key": key.hexdigest()[:16]}
+
+
+def _conditions(config: Config, temperature: float, rewards: list[str]) -> str:
+    """Describe the settings that change a row's result under the same weights, without secrets."""
+    saved = redaction(config).settings
+    values = [saved["llm"].get(name) for name in _CONDITIONS]
+    values += [saved["eval"]["env_config"], config.eval.pass_reward, temperature, rewards]
+    return json.dumps(values, sort_keys=True, default=str)
 
 
 def _metrics(groups: Sequence[Group], answers: Sequence[Answer], prefix: str) -> Metrics:

@@ -29,9 +29,8 @@ class MissingMetrics:
         """Check a training step's metrics, or an evaluation's."""
         is_evaluation = "eval/version" in metrics
         for setting, name in list(self._unchecked):
-            is_too_early = metrics.get("eval/version") == 0 and (
-                "change" in name or "paired" in name
-            )
+            needs_two = "accuracy_change" in name or "paired_rows" in name
+            is_too_early = needs_two and metrics.get("eval/version") == 0
             if name.startswith("eval/") != is_evaluation or is_too_early:
                 continue
             self._unchecked.remove((setting, name))
