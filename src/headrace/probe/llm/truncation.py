@@ -116,7 +116,9 @@ def report_truncation(
     if not llm.has_turns and (scored := scorer.score(whole)):
         right = fmean(map(sampled.is_correct, scored))
         is_harmful |= wilson(right, len(scored))[0] > right_as_cut + _OFTEN_RIGHT
-        lines.append(f"{right_as_cut:.0%} were correct as cut off, and {right:.0%} once they ended")
+        lines.append(
+            f"{right_as_cut:.0%} were right as cut off, and {right:.0%} of those that ended"
+        )
     if is_harmful:
         summary = f"{share:.0%} of the completions are cut off before they end"
         example = quoted(cut[0].last_text)
