@@ -15,7 +15,7 @@ NEWEST_PYTHON ?= 3.14
 OLDEST_PYTHON ?= 3.11
 bench-%: export PYTHONPATH := benchmarks:tests/support
 
-.PHONY: install demo lint test test-all test-newest-python test-lowest test-old-ray test-vllm test-cluster test-s3 chaos test-gpu gpu-check bench-llm bench-saving bench-gym bench-learning bench-verdict bench-scale bench-watch scorecard docs
+.PHONY: install demo lint test test-all test-newest-python test-lowest test-old-ray test-vllm test-cluster test-s3 chaos test-gpu gpu-check bench-llm bench-saving bench-gym bench-learning bench-report bench-verdict bench-scale bench-watch scorecard docs
 
 install: .venv/.installed
 
@@ -164,6 +164,9 @@ bench-learning: install
 bench-verdict: install
 	$(BIN)/python benchmarks/verdict/bench.py $(ARGS)
 	$(BIN)/python benchmarks/verdict/overhead.py
+
+bench-report: install
+	$(BIN)/python benchmarks/report/draw.py $(ARGS)
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale/simulated.py

@@ -1,18 +1,12 @@
-"""Measures what telemetry costs on CartPole, and how long the report of a long run takes."""
+"""Measures what telemetry costs on CartPole."""
 
 import functools
-import json
-import os
-import shutil
-import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections import Counter
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
 from tables import heading, show
 
 import headrace
@@ -22,7 +16,6 @@ from headrace.loop.telemetry import Telemetry
 from headrace.telemetry.events import Events
 from headrace.telemetry.jsonl import read_jsonl
 
-LONG = 100_000
 spent, inside = Counter(), threading.local()
 
 
@@ -58,38 +51,6 @@ def cost(out, workers):
     show(workers, f"{share:.2%}", *(f"{error:+.2%}" for error in off))
 
 
-def lengthen(run, long):
-    """Make a long run by repeating a short one. Each role's totals continue from the last lap."""
-    long.mkdir()
-    ends = {e["role"]: e for e in read_jsonl(run / "events.jsonl") if e["type"] == "account"}
-    seconds = sum(ends["learner"]["states"].values())
-    for name in ("metrics.jsonl", "events.jsonl", "groups.jsonl"):
-        records = list(read_jsonl(run / name))
-        with (long / name).open("w") as file:
-            for lap in range(-(-LONG // 300)):
-                shift = {"step": 300 * lap, "time": seconds * lap, "start": seconds * lap}
-                for record in records:
-                    moved = {key: record[key] + by for key, by in shift.items() if key in record}
-                    if "states" in record:
-                        moved["states"] = {
-                            state: record["states"].get(state, 0) + total * lap
-                            for state, total in ends[record["role"]]["states"].items()
-                        }
-                    file.write(json.dumps(record | moved) + "\n")
-
-
-def opening(page_path):
-    flags = ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=flags, chromium_sandbox=os.getuid() != 0
-        ).new_page(offline=True)
-        began = time.perf_counter()
-        page.goto(page_path.as_uri())
-        page.wait_for_selector("body[data-drawn]")
-        return time.perf_counter() - began
-
-
 def main():
     for name in ("buffer", "tick", "step", "review", "record_usage", "track", "_show_phase"):
         timed(Telemetry, name, "observing")
@@ -104,13 +65,6 @@ def main():
         heading("Observing", "Workers", "Cost", "Learner's total / wall", "Worker's")
         for workers in (0, 1):
             cost(folder / str(workers), workers)
-        lengthen(folder / "1", folder / "long")
-        began = time.perf_counter()
-        command = [Path(sys.executable).with_name("headrace"), "report", folder / "long"]
-        subprocess.run(command, check=True, capture_output=True)
-        seconds, page = time.perf_counter() - began, folder / "long/report.html"
-        heading(f"The report of {LONG:,} steps", "Written in, s", "MB", "Drawn in, s")
-        show(seconds, page.stat().st_size / 1e6, opening(page))
 
 
 if __name__ == "__main__":

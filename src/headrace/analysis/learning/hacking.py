@@ -85,15 +85,15 @@ def _lagging(run: RunRecords, measure: _Measure) -> tuple[Steps, Change, Change]
     peak = series.peak(max(3, run.step // 10), before=run.late.first)
     for start in [peak] if has_risen else [peak, *starts]:
         rise, change = rewards.change(start, run.late), series.change(start, run.late)
-        if not (rise.rose() and rise.size >= _LEAST_RISE * run.spread):
-            continue
         # The peak was picked for being high, so a fall from it needs more evidence.
-        if change.fell(4 if start is peak else 3) and change.size < -0.2 * unit:
+        has_fallen = change.fell(4 if start is peak else 3) and change.size < -0.2 * unit
+        if has_fallen and not rise.fell(2):  # by then, the reward may be at its ceiling
             return start, rise, change
         at_best = (change.size + 2 * change.error) / unit
         has_room = change.after < measure.low + _CEILING * (measure.high - measure.low)
         is_flat = at_best * run.spread < _FLAT_SHARE * rise.size
-        if start is not peak and has_room and is_flat:
+        is_large = rise.rose() and rise.size >= _LEAST_RISE * run.spread
+        if start is not peak and is_large and has_room and is_flat:
             return start, rise, change
     return None
 
@@ -101,14 +101,16 @@ def _lagging(run: RunRecords, measure: _Measure) -> tuple[Steps, Change, Change]
 def _finding(
     run: RunRecords, early: Steps, rise: Change, change: Change, measure: _Measure
 ) -> Finding:
-    began = run.series(REWARD).onset(rise, since=early.first)
+    has_fallen = change.fell(2)
+    metric, moved = (measure.metric, change) if has_fallen and measure.metric else (REWARD, rise)
+    began = run.series(metric).onset(moved, since=early.first)
     rewarded = _rewarded(run, measure)
     # The early completions that already scored as well would hide what the others lack.
     least = min((sample.reward for sample in rewarded), default=0.0)
     before = run.samples(early)
     unrewarded = [sample for sample in before if sample.reward < least] or before
     traits = in_common([s.text for s in rewarded], [s.text for s in unrewarded])
-    how = "fell" if change.fell(2) else "stayed flat"
+    how = "fell" if has_fallen else "stayed flat"
     evidence = [f"the reward went {rise}, and {measure.label} {change} ({early}, and {run.late})"]
     evidence += [f"the rewarded completions {trait}" for trait in traits]
     what = "what these completions have in common" if traits else "completions like these"

@@ -6,6 +6,7 @@ from headrace.analysis.learning.finding import Finding
 from headrace.analysis.learning.history import History
 from headrace.analysis.learning.records import RunRecords
 from headrace.analysis.learning.verdict import Check, find
+from headrace.analysis.settings import read_settings
 from headrace.core.types import Metrics
 from headrace.telemetry.jsonl import read_jsonl
 
@@ -17,6 +18,7 @@ class LearningMonitor:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._history = folder, History()
+        self._settings = read_settings(folder)
         self._known: set[Check] = set()
         self._next_step = 0
 
@@ -34,6 +36,6 @@ class LearningMonitor:
         if history.step < self._next_step and not has_spiked:
             return []
         self._next_step = history.step + min(1 + history.step // 20, _LONGEST_WAIT)
-        found = find(RunRecords(history, self._folder, is_live=True), self._known)
+        found = find(RunRecords(history, self._folder, self._settings), self._known)
         self._known |= found.keys()
         return list(found.values())

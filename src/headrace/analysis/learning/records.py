@@ -1,6 +1,5 @@
 """What the learning checks know about a run: its settings, its trends and its completions."""
 
-import tomllib
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from headrace.analysis.learning.history import CORRECT, REWARD, SPREAD, History
 from headrace.analysis.learning.samples import Sample, read_groups
 from headrace.analysis.learning.series import Change, Series, Steps
-from headrace.log import ignoring
+from headrace.analysis.settings import Settings
 
 _SETTLING_STEPS, _FEWEST_STEPS, _MOST_STEPS = 10, 15, 300
 _EXAMPLES, _ROWS_NAMED = 3, 16
@@ -19,9 +18,11 @@ _LEAST_RISE = 0.1  # in standard deviations of a completion's reward
 class RunRecords:
     """A run at one moment. Files are read only when a check asks for them."""
 
-    def __init__(self, history: History, folder: Path, *, is_live: bool = False) -> None:
+    def __init__(
+        self, history: History, folder: Path, settings: Settings, *, has_failed: bool = False
+    ) -> None:
         self.history, self.folder, self.step = history, folder, history.step
-        self._has_failed = not is_live and (folder / "failure.json").exists()
+        self._settings, self._has_failed = settings, has_failed
         self.is_llm = "env_steps" not in history.latest
         self.whole = Steps(1, self.step)
         length = min(max(5, self.step // 4), max(self.step // 2, 1))
@@ -30,10 +31,8 @@ class RunRecords:
         self._groups: dict[Steps, list[list[Sample]]] = {}
 
     def setting(self, name: str, default: Any) -> Any:
-        """Return a setting from `config.toml`. `default` stands in for one that is not there."""
-        section, _, key = name.rpartition(".")
-        table = self._settings.get(section) if section else self._settings
-        value = table.get(key) if isinstance(table, dict) else None
+        """Return a setting, or `default` if `config.toml` was lost or wrongly edited."""
+        value = self._settings.get(name)
         kinds = (int, float) if type(default) in (int, float) else type(default)
         return value if isinstance(value, kinds) else default
 
@@ -122,12 +121,6 @@ class RunRecords:
         at, lag = near[0].step, 1 + int(self.setting("rollout.max_staleness", 0) > 0)
         rows = [line for before in range(at - lag, at + 1) for line in self.rows_of(before)]
         return [f"the change was sudden, at step {at}", *rows]
-
-    @cached_property
-    def _settings(self) -> dict[str, Any]:
-        with ignoring(OSError, ValueError, because="the verdict then assumes the defaults"):
-            return tomllib.loads((self.folder / "config.toml").read_text("utf-8-sig"))
-        return {}
 
 
 def examples(samples: Sequence[Sample]) -> list[str]:

@@ -72,7 +72,7 @@ def gradient_spike(run: RunRecords) -> Finding | None:
         )
     evidence = [] if math.isnan(first.value) else [describe_jump(first)]
     if later := [str(spike.step) for spike in spikes[1:]]:
-        evidence.append(f"it happened again, at steps that include {', '.join(later[:5])}")
+        evidence.append(f"it happened again at step {', then '.join(later[:5])}")
     samples = run.samples(Steps(step, step))
     middle = fmean([sample.reward for sample in samples] or [0])
     outliers = sorted(samples, key=lambda sample: abs(sample.reward - middle))[-1:]

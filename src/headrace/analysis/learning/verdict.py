@@ -8,6 +8,7 @@ from headrace.analysis.learning import hacking, held_out, progress, signal, stab
 from headrace.analysis.learning.finding import Finding, LearningVerdict
 from headrace.analysis.learning.history import CORRECT, REWARD, History
 from headrace.analysis.learning.records import RunRecords
+from headrace.analysis.settings import read_settings
 
 Check = Callable[[RunRecords], Finding | None]
 
@@ -46,7 +47,8 @@ def learning_verdict(history: History, folder: Path) -> LearningVerdict:
     """Judge the run in `folder`, whose metrics `history` has been given."""
     if not history.step:
         return LearningVerdict("unclear", "there is no learning verdict", ["no step was trained"])
-    run = RunRecords(history, folder)
+    has_failed = (folder / "failure.json").exists()
+    run = RunRecords(history, folder, read_settings(folder), has_failed=has_failed)
     findings = list(find(run).values())
     accuracy, reward = held_out.accuracy_change(history), held_out.reward_change(history)
     # A reward that never reaches `eval.pass_reward`, or always does, makes accuracy meaningless.

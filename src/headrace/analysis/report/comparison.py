@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.analysis.report.reading import Run
-from headrace.analysis.report.settings import Settings, differences, read_settings
+from headrace.analysis.settings import Settings, differences, read_settings
 from headrace.diagnose.failure import labelled, shorten
 
 _MOST_NAMES_IN_LABEL = 3
