@@ -1,9 +1,9 @@
 """The settings of the learner, which updates the weights."""
 
 import math
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from headrace.config.section import Section
 
@@ -31,6 +31,23 @@ class LearnerConfig(Section):
     """A gradient with a larger norm is scaled down to this norm. With 0, gradients are not clipped.
     For Gymnasium, the default is 0.5.
     """
+    replay_gib: float = Field(4.0, ge=0)
+    """The disk space, in GiB, for the steps that are kept for `headrace replay`. A step is kept if
+    its gradient is a spike or is not finite. With 0, no step is kept.
+    """
+    replay_steps: list[Annotated[int, Field(ge=1)]] = Field(default_factory=list)
+    """Further steps to keep for `headrace replay`, whatever their gradient."""
+
+    @field_validator("replay_steps", mode="before")
+    @classmethod
+    def _one_step(cls, value: Any) -> Any:
+        return [value] if type(value) is int else value
+
+    @model_validator(mode="after")
+    def _named_steps_have_room(self) -> Self:
+        if self.replay_steps and not self.replay_gib:
+            raise ValueError("replay_steps has no effect with replay_gib = 0; raise replay_gib")
+        return self
 
     @model_validator(mode="after")
     def _ranks_need_whole_gpus(self) -> Self:

@@ -67,6 +67,8 @@ class Group:
     cost: Cost | None = None
     usage: Record | None = None
     """The worker's time, CPU and memory use. Attached to about one group a second."""
+    about: dict[str, int] = field(default_factory=dict)
+    """The `about` of its task. The worker's host attaches it."""
 
 
 @dataclass(frozen=True)

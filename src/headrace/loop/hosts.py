@@ -4,6 +4,7 @@ A host lives in the worker's own process. It wraps the object that the workload'
 adds what every workload needs: time accounting, publishing weights, and uploading checkpoints.
 """
 
+import math
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,10 +16,12 @@ import torch
 
 from headrace.checkpoint.manager import unshared
 from headrace.checkpoint.manifest import Checkpoint
+from headrace.checkpoint.recorder import KeepRequest, Recording, Replayable, UpdateRecorder
 from headrace.checkpoint.storage import Listing, StoragePath
 from headrace.checkpoint.writer import ShareWriter
 from headrace.core.protocols import Learner, Role, RolloutWorker
 from headrace.core.types import Group, Task, TrainResult
+from headrace.diagnose.failure import RunError
 from headrace.diagnose.probes import available_memory, size
 from headrace.runtime.distributed import ProcessGroup, Rendezvous
 from headrace.runtime.gpus import own_uuids
@@ -39,6 +42,15 @@ class RoleFacts(NamedTuple):
     max_threads: int | None
     dtype: torch.dtype | None = None
     """The dtype in which a rollout worker wants weights."""
+
+
+class Trained(NamedTuple):
+    """What one rank of the learner reports after a step."""
+
+    result: TrainResult
+    cpu_seconds: float
+    recording: Recording | None
+    """If there is one, the driver must call `end_recording` before any other work."""
 
 
 class RoleHost(Generic[R]):
@@ -82,14 +94,36 @@ class TimedLearner(RoleHost[Learner]):
         super().__init__(lambda: factory(ranks, start), gpus)
         self._writer = ShareWriter(checkpoints, None)
         self._memory: SnapshotMemory | None = None
+        role = self.role
+        self._recorder = role.recorder if isinstance(role, Replayable) else UpdateRecorder(ranks)
+        self._failure: RunError | None = None
 
     def prepare(self, groups: Sequence[Group]) -> None:
         self.role.prepare(groups)
 
-    def train(self, lr: float) -> tuple[TrainResult, float]:
-        """Train on the prepared batch. Also returns the CPU seconds that this took."""
-        before = time.process_time()
-        return self.role.train(lr), time.process_time() - before
+    def train(self, lr: float, keep: KeepRequest | None) -> Trained:
+        """Train on the prepared batch.
+
+        If the step is recorded and then ends the run, `end_recording` raises that error instead,
+        because an actor that has failed can no longer be asked for the files.
+        """
+        before, recorder = time.process_time(), self._recorder
+        recorder.begin_step(keep)
+        try:
+            result = self.role.train(lr)
+        except RunError as error:
+            if not (recorder.recording and error.failure.kind == "nonfinite"):
+                raise
+            self._failure, result = error, TrainResult({"policy/grad_norm": math.nan})
+        return Trained(result, time.process_time() - before, recorder.recording)
+
+    def read_recording(self, name: str, offset: int) -> bytes:
+        return self._recorder.read(name, offset)
+
+    def end_recording(self) -> None:
+        self._recorder.discard()
+        if self._failure:
+            raise self._failure
 
     def update_began(self) -> bool:
         return self.role.update_began
@@ -126,6 +160,7 @@ class TimedLearner(RoleHost[Learner]):
 
     def close(self) -> None:
         self._writer.cancel()
+        self._recorder.discard()
         super().close()
 
     def usage(self) -> Record:
@@ -139,6 +174,7 @@ class TimedRollout(RoleHost[RolloutWorker]):
         super().__init__(make, gpus)
         self._in_driver = in_driver
         self._evaluating: set[int] = set()
+        self._about: dict[int, dict[str, int]] = {}
         self.restart_usage()
 
     @property
@@ -150,10 +186,13 @@ class TimedRollout(RoleHost[RolloutWorker]):
 
     def submit(self, tasks: dict[int, Task]) -> None:
         self._evaluating.update(group for group, task in tasks.items() if task.is_evaluation)
+        self._about |= {group: task.about for group, task in tasks.items()}
         with self._timed("generating"):
             self.role.submit(tasks)
 
     def cancel(self, ids: Sequence[int]) -> None:
+        for group in ids:
+            self._about.pop(group, None)
         with self._timed("generating"):
             self.role.cancel(ids)
 
@@ -168,7 +207,7 @@ class TimedRollout(RoleHost[RolloutWorker]):
     def advance(self) -> list[Group]:
         state, cpu = "evaluating" if self._evaluating else "generating", time.process_time()
         self._timer.switch(state)
-        groups = self.role.advance()
+        groups = [replace(g, about=self._about.pop(g.id, {})) for g in self.role.advance()]
         self._evaluating.difference_update(group.id for group in groups)
         self._work_seconds += self._timer.switch(self._resting_state())
         self._work_cpu += time.process_time() - cpu

@@ -36,6 +36,10 @@ class FlatAdam:
         denominator = self._v.sqrt().add_(_EPSILON * correction2**0.5)
         self._flat.addcdiv_(self._m, denominator, value=-lr * correction2**0.5 / correction1)
 
+    def vectors(self) -> tuple[Tensor, ...]:
+        """Return all the tensors that `step` changes."""
+        return self._flat, self._m, self._v
+
     def moments(self) -> dict[str, Tensor]:
         """Return views of the moments by parameter name, so that layers may change their order."""
         return {

@@ -32,6 +32,8 @@ class Batch(NamedTuple):
     advantages: Tensor
     """Multiplied by the importance weight, which is the proximal over the behaviour probability."""
     value_targets: Tensor
+    rows: Tensor | None = None
+    """For a minibatch, the index of each transition in the whole batch."""
 
     def minibatches(
         self, count: int, generator: torch.Generator, process_group: ProcessGroup
@@ -41,10 +43,13 @@ class Batch(NamedTuple):
         shuffled = torch.randperm(len(self.actions), generator=generator).to(self.actions.device)
         for all_rows in shuffled.tensor_split(count):
             rows = all_rows.tensor_split(world_size)[rank] if world_size > 1 else all_rows
-            inputs = [tensor.index_select(0, rows) for tensor in self.inputs]
-            masks = None if self.masks is None else self.masks.index_select(0, rows)
-            rest = (tensor.index_select(0, rows) for tensor in self[2:])
-            yield Batch(inputs, masks, *rest), len(rows) / len(all_rows)
+            yield self.select(rows), len(rows) / len(all_rows)
+
+    def select(self, rows: Tensor) -> "Batch":
+        inputs = [tensor.index_select(0, rows) for tensor in self.inputs]
+        masks = None if self.masks is None else self.masks.index_select(0, rows)
+        rest = (tensor.index_select(0, rows) for tensor in self[2:-1])
+        return Batch(inputs, masks, *rest)._replace(rows=rows)
 
 
 @torch.no_grad()

@@ -10,20 +10,24 @@ gradients, so each of them must make the same collective calls in the same order
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from headrace.checkpoint.manifest import Checkpoint
+from headrace.checkpoint.recorder import UpdateRecorder
 from headrace.config.gym import GymConfig
 from headrace.config.learner import LearnerConfig
 from headrace.core.nonfinite import NonFiniteGuard
 from headrace.core.protocols import WriteFiles
 from headrace.core.types import Group, TrainResult
+from headrace.diagnose.failure import RunError
 from headrace.gym.envs.codec import concatenate
 from headrace.gym.models.actor_critic import ActorCritic, ModelSpec
 from headrace.gym.models.distributions import GaussianHead
@@ -31,6 +35,7 @@ from headrace.gym.models.normalise import RunningMeanStd
 from headrace.gym.policy import load_weights, policy_files
 from headrace.gym.ppo.adam import FlatAdam
 from headrace.gym.ppo.batch import Batch, make_batch
+from headrace.gym.ppo.recording import fragment_arrays, write_batch
 from headrace.gym.types import Fragment
 from headrace.runtime.devices import pick_device
 from headrace.runtime.distributed import SINGLE, ProcessGroup
@@ -59,7 +64,8 @@ class PPOLearner:
         self.max_threads = self.agent.max_threads
         self.update_began = False
         self._spec, self._gym, self._process_group = spec, gym, process_group
-        self._max_grad_norm = learner.max_grad_norm
+        self.recorder = UpdateRecorder(process_group)
+        self._learner, self._max_grad_norm = learner, learner.max_grad_norm
         self._threads = torch.get_num_threads()
         self._optimizer = FlatAdam(self.agent, self.agent.flat, learner.weight_decay)
         self._return_stats = RunningMeanStd().to(self.agent.device)
@@ -88,22 +94,16 @@ class PPOLearner:
 
     def train(self, lr: float) -> TrainResult:
         """Take an optimizer step on each minibatch, for `gym.epochs` or until `gym.target_kl`."""
-        max_kl = _KL_MARGIN * (self._gym.target_kl or 0)
-        all_terms, log_ratios = [], []
-        grad_norms: list[float] = []
-        for minibatch, share in self._minibatches():
-            if share:
-                loss, terms, log_ratio = self.loss(minibatch)
-                if share < 1:
-                    loss, terms = loss * share, terms * share
-            else:  # A rank with no rows must still join the collective calls.
-                log_ratio = minibatch.proximal_logprobs
-                loss, terms = None, log_ratio.new_zeros(2)
-            all_terms.append(terms)
-            log_ratios.append(log_ratio)
-            if max_kl and grad_norms and self._approx_kl(log_ratio)[0] > max_kl:
-                break
-            grad_norms.append(self._optimizer_step(loss, lr))
+        # The network is small, so its whole state is copied, and a replay repeats every update.
+        optimizer = self._optimizer
+        start = [vector.clone() for vector in optimizer.vectors() if self.recorder.is_on]
+        record = partial(self._record, start, optimizer.steps, lr)
+        try:
+            grad_norms, all_terms, log_ratios = self._run_updates(lr)
+        except RunError:  # too many gradients in a row were not finite
+            record(math.nan)
+            raise
+        record(fmean(grad_norms))
         # This comes last, so that the update normalised the observations as the sampler did.
         self.agent.update_normalisers(concatenate([f.observations for f in self._fragments]))
         self._version += 1
@@ -123,7 +123,9 @@ class PPOLearner:
             metrics["policy/std"] = head.log_std.exp().mean().item()
         return TrainResult(metrics, NonFiniteGuard.incidents(grad_norms))
 
-    def loss(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def loss(
+        self, batch: Batch, mean: Callable[[Tensor], Tensor] = torch.mean
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the loss, and for the metrics its policy and value terms and each log(ratio).
 
             ratio = pi(a|s) / pi_proximal(a|s)
@@ -131,17 +133,18 @@ class PPOLearner:
                     + value_coef * mean((V(s) - target)^2) - entropy_coef * mean(H(pi))
 
         A is `batch.advantages`, which includes the weight pi_proximal(a|s) / pi_behaviour(a|s).
+        A replay passes its own `mean`, to weigh the transitions.
         """
         gym = self._gym
         pi, values = self.agent.forward(batch.inputs, batch.masks)
         log_ratio = pi.log_prob(batch.actions) - batch.proximal_logprobs
         ratio = log_ratio.exp()
         clipped = ratio.clamp(1 - gym.clip, 1 + gym.clip)
-        policy_loss = -torch.minimum(ratio * batch.advantages, clipped * batch.advantages).mean()
-        value_loss = torch.nn.functional.mse_loss(values, batch.value_targets)
+        policy_loss = -mean(torch.minimum(ratio * batch.advantages, clipped * batch.advantages))
+        value_loss = mean(F.mse_loss(values, batch.value_targets, reduction="none"))
         loss = policy_loss.add(value_loss, alpha=gym.value_coef)
         if gym.entropy_coef:
-            loss = loss.sub(pi.entropy().mean(), alpha=gym.entropy_coef)
+            loss = loss.sub(mean(pi.entropy()), alpha=gym.entropy_coef)
         return loss, torch.stack([policy_loss.detach(), value_loss.detach()]), log_ratio.detach()
 
     def weights(
@@ -159,14 +162,7 @@ class PPOLearner:
 
     def optimizer_files(self, snapshot: SnapshotMemory | None) -> Iterator[WriteFiles]:
         if self._process_group.rank == 0:
-            # safetensors refuses views of one buffer, so these are copies.
-            state = {name: view.clone() for name, view in self._running_stats().items()}
-            state["step"] = torch.tensor(self._optimizer.steps)
-            state["random"] = self._generator.get_state()
-            state["skipped"] = torch.tensor(self._guard.count)
-            if not self.update_began:
-                state |= self._before_batch
-            yield lambda folder: save_file(state, folder / "optimizer.safetensors")
+            yield self._optimizer_file({} if self.update_began else self._before_batch)
 
     def set_threads(self, count: int) -> None:
         """Record the count, which the training thread applies before its next minibatch."""
@@ -174,6 +170,51 @@ class PPOLearner:
 
     def close(self) -> None:
         self._fragments = []
+
+    def _run_updates(self, lr: float) -> tuple[list[float], list[Tensor], list[Tensor]]:
+        """Return each update's gradient norm, and each minibatch's loss terms and log(ratio)."""
+        max_kl = _KL_MARGIN * (self._gym.target_kl or 0)
+        all_terms, log_ratios = [], []
+        grad_norms: list[float] = []
+        for minibatch, share in self._minibatches():
+            if share:
+                loss, terms, log_ratio = self.loss(minibatch)
+                if share < 1:
+                    loss, terms = loss * share, terms * share
+            else:  # A rank with no rows must still join the collective calls.
+                log_ratio = minibatch.proximal_logprobs
+                loss, terms = None, log_ratio.new_zeros(2)
+            all_terms.append(terms)
+            log_ratios.append(log_ratio)
+            if max_kl and grad_norms and self._approx_kl(log_ratio)[0] > max_kl:
+                break
+            grad_norms.append(self._optimizer_step(loss, lr))
+        return grad_norms, all_terms, log_ratios
+
+    def _record(self, start: list[Tensor], steps: int, lr: float, norm: float) -> None:
+        """If the step is to be kept, record its batch and the state in which it began."""
+        if not self.recorder.wants(norm):
+            return
+        arrays = fragment_arrays(self._fragments)
+        parts: list[WriteFiles] = []
+        if self._process_group.rank == 0:
+            _swap(self._optimizer.vectors(), start)
+            parts = [
+                policy_files(self.agent, self._spec),
+                self._optimizer_file(self._before_batch | {"step": torch.tensor(steps)}),
+                partial(write_batch, arrays, self._gym, self._learner, lr),
+            ]
+            _swap(self._optimizer.vectors(), start)
+        size = sum(v.nbytes for v in start) + sum(array.nbytes for array in arrays.values())
+        self.recorder.record(size, parts)
+
+    def _optimizer_file(self, replacements: dict[str, Tensor]) -> WriteFiles:
+        # safetensors refuses views of one buffer, so these are copies.
+        state = {name: view.clone() for name, view in self._running_stats().items()}
+        state["step"] = torch.tensor(self._optimizer.steps)
+        state["random"] = self._generator.get_state()
+        state["skipped"] = torch.tensor(self._guard.count)
+        return lambda folder: save_file(state | replacements, folder / "optimizer.safetensors")
 
     def _minibatches(self) -> Iterator[tuple[Batch, float]]:
         # The minibatches are equal in size, because a small remainder would make a noisy update.
@@ -218,3 +259,10 @@ class PPOLearner:
     def _apply_thread_count(self) -> None:
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
+
+
+def _swap(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+    for tensor, other in zip(tensors, others, strict=True):
+        held = tensor.clone()
+        tensor.copy_(other)
+        other.copy_(held)

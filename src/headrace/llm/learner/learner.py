@@ -5,7 +5,6 @@ order.
 """
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor
 
 from headrace.checkpoint.manifest import Checkpoint
+from headrace.checkpoint.recorder import UpdateRecorder
 from headrace.config.learner import LearnerConfig
 from headrace.config.llm import LLMConfig
 from headrace.core.nonfinite import NonFiniteGuard
@@ -29,8 +29,9 @@ from headrace.llm.algorithms.losses import LossInputs
 from headrace.llm.engines.vllm.arguments import Transfer
 from headrace.llm.learner import batches, saving
 from headrace.llm.learner.batches import MicroBatch, Minibatch, PrefixRun, TrainSample
-from headrace.llm.learner.optimizer import Optimizer
+from headrace.llm.learner.optimizer import Optimizer, gradient_norm
 from headrace.llm.learner.policy import PolicyModel, PolicyOutputs, TokenBudget
+from headrace.llm.learner.recording import LossDerivatives, record_update
 from headrace.llm.learner.weight_sync import WeightSender
 from headrace.llm.model.loading import ModelSource
 from headrace.llm.model.lora import without_adapter
@@ -53,6 +54,7 @@ Sums = dict[str, float]
 class _Batch:
     """This rank's share of a step's groups, and what has been computed for them."""
 
+    groups: Sequence[Group] = ()
     minibatches: list[Minibatch] = field(default_factory=list)
     measured_only: list[Minibatch] = field(default_factory=list)
     """At most one more minibatch, which gets a forward pass for the metrics but no gradient."""
@@ -87,6 +89,8 @@ class LLMLearner:
         self._nonfinite = NonFiniteGuard("lower learner.lr, or set llm.dtype=float32")
         self._version = 0
         self.update_began = False
+        self.recorder = UpdateRecorder(ranks)
+        self._derivatives = LossDerivatives((), ranks)
         self._device = device = pick_device(learner.gpus_per_worker, "learner")
         uncut = algorithm.needs_reference and llm.old_logprobs != "sampler"
         with start.opened() if start else nullcontext() as saved:
@@ -111,7 +115,7 @@ class LLMLearner:
 
     def prepare(self, groups: Sequence[Group]) -> None:
         self.update_began = False
-        llm, algorithm, batch = self._llm, self._algorithm, _Batch()
+        llm, algorithm, batch = self._llm, self._algorithm, _Batch(groups)
         for indices in np.array_split(np.arange(len(groups)), llm.minibatches):
             part = [groups[index].payload for index in indices]
             if any(samples := batches.train_samples(part, algorithm, llm.max_new_tokens)):
@@ -165,6 +169,7 @@ class LLMLearner:
         references = self._reference_logprobs(minibatch, runs) if needs_reference else {}
         sums: defaultdict[str, Any] = defaultdict(float)
         recomputed: dict[TrainSample, Tensor] = {}
+        self._derivatives = LossDerivatives(self._batch.groups, self._ranks)
         for batch, outputs in self._policy.forward(runs, self._budget.tokens):
             current = batch.by_sample(outputs.logprobs)
             recomputed |= current
@@ -185,7 +190,7 @@ class LLMLearner:
             losses, metrics = self._algorithm.loss(inputs)
             loss = (losses * batch.loss_weights).sum()
             if loss.requires_grad:
-                (loss * self._ranks.world_size).backward()  # FSDP averages over the ranks
+                self._derivatives.backward(loss, batch, outputs)
             _add_statistics(sums, batch, outputs, metrics | {"loss": loss})
         self._batch.old_logprobs = recomputed | self._batch.old_logprobs
         for run in runs:
@@ -250,7 +255,10 @@ class LLMLearner:
     def _apply_gradient(self, lr: float) -> float:
         """Clip the gradient and step the optimizer. Returns the norm before clipping."""
         gradients = self._optimizer.gradients()
-        norm = math.sqrt(self._ranks.sum(torch.nn.utils.get_total_norm(gradients).double() ** 2))
+        norm = gradient_norm(gradients, self._ranks)
+        if self.recorder.wants(norm):
+            llm = self._llm.model_copy(update={"micro_batch_tokens": self._budget.tokens})
+            record_update(self.recorder, self._policy, llm, self._derivatives.turns(), self._ranks)
         if self._nonfinite.allows(norm):
             if 0 < self._max_grad_norm < norm:
                 torch._foreach_mul_(gradients, self._max_grad_norm / norm)

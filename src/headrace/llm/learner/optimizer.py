@@ -1,5 +1,6 @@
 """AdamW for a model that may be sharded, with its moments on the device or in CPU memory."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,11 @@ from headrace.runtime.distributed import ProcessGroup
 from headrace.watchdog import heartbeat
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def gradient_norm(gradients: list[Tensor], ranks: ProcessGroup) -> float:
+    """Return the norm of the whole gradient, given this rank's shards of it."""
+    return math.sqrt(ranks.sum(torch.nn.utils.get_total_norm(gradients).double() ** 2))
 
 
 class Optimizer:

@@ -56,9 +56,9 @@ class PolicyModel:
         uncut: bool = False,
     ) -> None:
         """Load the checkpoint in `saved`, or `llm.model` if there is none."""
-        self.dtype, self._device = compute_dtype(llm.dtype, device), device
+        self.dtype, self.device = compute_dtype(llm.dtype, device), device
         self._sampling = Sampling(llm.temperature, llm.top_p, llm.top_k)
-        self._uncut = uncut and self._sampling != Sampling(llm.temperature)
+        self.uncut = uncut and self._sampling != Sampling(llm.temperature)
         source = ModelSource(llm.model, llm.revision)
         adapter = saved / "adapter" if saved and (saved / "adapter").is_dir() else None
         if saved and not adapter:
@@ -110,13 +110,13 @@ class PolicyModel:
     ) -> Iterator[tuple[MicroBatch, PolicyOutputs]]:
         """Yield each micro-batch's outputs. Run its backward pass before asking for the next."""
         for run in runs:
-            self.current_batch, prefix = None, SharedPrefix(run.prefix or [0], self._device)
+            self.current_batch, prefix = None, SharedPrefix(run.prefix or [0], self.device)
             try:
                 hidden = run.prefix and self._run(functools.partial(self._hidden, prefix))
                 for batch in run.batches:
                     self.current_batch, shared = batch, prefix if batch.follows_prefix else None
                     result = self._run(functools.partial(self._logprobs, batch, shared, budget))
-                    uncut = result[2] if self._uncut else result[0]
+                    uncut = result[2] if self.uncut else result[0]
                     yield batch, PolicyOutputs(result[0], result[1].detach(), uncut)
                 if isinstance(hidden, Tensor) and hidden.requires_grad:
                     self.current_batch = None
@@ -132,7 +132,7 @@ class PolicyModel:
         self, batch: MicroBatch, prefix: SharedPrefix | None, budget: int
     ) -> Sequence[Tensor]:
         """For a model that does not support packing, the micro-batch is a single sequence."""
-        model, device = self.model, self._device
+        model, device = self.model, self.device
         tokens = torch.from_numpy(batch.tree.tokens).to(device)[None]
         with self._autocast():
             if not self.capabilities.no_packing:
@@ -145,7 +145,7 @@ class PolicyModel:
             size = rows_at_once(vocabulary, budget, on_cpu=device.type == "cpu")
             to_logits = self._head() if self.capabilities.separate_head else Tensor.float
             chosen = batch.nodes, batch.tokens, self._sampling, size
-            return chosen_logprobs(to_logits, states, *chosen, uncut=self._uncut)
+            return chosen_logprobs(to_logits, states, *chosen, uncut=self.uncut)
 
     def _head(self) -> Callable[[Tensor], Tensor]:
         """Return the output head with its weight cast once. Autocast would, twice per chunk."""
@@ -157,7 +157,7 @@ class PolicyModel:
     def _autocast(self) -> AbstractContextManager[Any]:
         # Autocast's cache would hold a copy of every weight, even of layers that are checkpointed.
         is_on = self.dtype == torch.bfloat16
-        return torch.autocast(self._device.type, torch.bfloat16, is_on, cache_enabled=False)
+        return torch.autocast(self.device.type, torch.bfloat16, is_on, cache_enabled=False)
 
 
 class TokenBudget:

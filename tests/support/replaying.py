@@ -1,0 +1,77 @@
+"""Losses, rewards and environments that spoil one step, and a way to run `headrace replay`."""
+
+import json
+
+import gymnasium as gym
+from typer.testing import CliRunner
+
+from headrace import Config, Trainer
+from headrace.cli import app
+from headrace.llm.algorithms.losses import ppo
+from headrace.telemetry.jsonl import read_jsonl
+
+
+class SpoiledLoss:
+    """PPO's loss, times `factor` for the first completion of a micro-batch while it is set."""
+
+    factor = 1.0
+
+    def __call__(self, inputs):
+        losses = ppo(inputs)[0]
+        return losses * losses.new_ones(1).where(inputs.sequences > 0, self.factor)
+
+
+class Jackpot(gym.Wrapper):
+    """CartPole, whose steps numbered in `at` pay `reward`."""
+
+    def __init__(self, at, reward):
+        super().__init__(gym.make("CartPole-v1"))
+        self.at, self.reward, self.steps = at, reward, 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.steps += 1
+        return observation, self.reward if self.steps in self.at else reward, *rest
+
+
+def jackpot_config(steps, at=(), reward=1e5, **learner):
+    """One environment takes 32 steps for each batch."""
+    gym = {"env": Jackpot, "env_config": {"at": list(at), "reward": reward}, "epochs": 2}
+    return Config(
+        steps=steps,
+        gym=gym | {"envs_per_worker": 1, "batch_size": 32, "minibatch_size": 16},
+        rollout={"workers": 0, "max_staleness": 0},
+        learner=learner,
+        checks={"skip": ["env"]},
+    )
+
+
+def train_spoiling(config, out, factors):
+    """Train with a `SpoiledLoss` that has these factors, by step."""
+    config.llm.loss = loss = SpoiledLoss()
+    with Trainer(config, out, resume=True) as trainer:
+        step = 0
+        while step < config.steps:
+            loss.factor = factors.get(step + 1, 1.0)
+            step = trainer.step()["step"]
+
+
+def replay_text(run, step, *options):
+    result = CliRunner().invoke(
+        app, ["replay", str(run), str(step), *options], catch_exceptions=False
+    )
+    assert result.exit_code == 0
+    return result.stdout
+
+
+def replay(run, step):
+    return json.loads(replay_text(run, step, "--json"), parse_constant=lambda name: 1 / 0)
+
+
+def logged_norm(run, step):
+    lines = read_jsonl(run / "metrics.jsonl")
+    return next(line["policy/grad_norm"] for line in lines if line["step"] == step)
+
+
+def notes(run, name):
+    return [event["message"] for event in read_jsonl(run / "events.jsonl") if event["name"] == name]
