@@ -16,7 +16,7 @@ from headrace.errors import InputError
 from headrace.formats import require_known, stamp
 from headrace.telemetry.jsonl import without_secrets
 
-FOLDER, DRAFT, MANIFEST = "replay", ".draft", "step.json"
+FOLDER, MANIFEST = "replay", "step.json"
 NOT_KEPT = "step_not_kept"
 """The name of the incident that says why a step was not kept."""
 
@@ -29,10 +29,6 @@ class KeepReason(StrEnum):
     SPIKE = auto()
     NONFINITE = auto()
     NAMED = auto()
-
-    @property
-    def importance(self) -> int:
-        return list(KeepReason).index(self)
 
 
 def step_folder(run: Path, step: int) -> Path:

@@ -7,7 +7,8 @@ same norms and the same request, so all decide alike and make the same collectiv
 import math
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -30,12 +31,12 @@ class KeepRequest:
 
     is_named: bool
     spikes: SpikeDetector
-    room_if_finite: int
-    room_if_nonfinite: int
+    room_if_finite: float
+    room_if_nonfinite: float
     folder: Path | None
     """Where to write. None for an actor, whose node may not share the run directory."""
 
-    def room(self, norm: float) -> int:
+    def room(self, norm: float) -> float:
         return self.room_if_finite if math.isfinite(norm) else self.room_if_nonfinite
 
 
@@ -91,10 +92,16 @@ class UpdateRecorder:
         self.recording = recording = Recording(self._norms, len(self._norms) - 1, estimated_bytes)
         if estimated_bytes > self._request.room(self._norms[-1]):
             return
-        recording.problem = self._attempt(None)
+        with _noting_failure(recording):
+            self._folder = self._request.folder or Path(tempfile.mkdtemp(prefix="headrace-replay-"))
+            self._folder.parent.mkdir(exist_ok=True)
+            self._folder.mkdir(exist_ok=True)
+            require_space(self._folder, estimated_bytes)
         if not any(self._ranks.gather(recording.problem)):
             for write in parts:  # to the end even after a failure, as the other ranks do
-                recording.problem = recording.problem or self._attempt(write)
+                if not recording.problem:
+                    with _noting_failure(recording):
+                        recording.files |= StoragePath(str(self._folder)).upload(write)
         if recording.problem:
             self._remove_files()
 
@@ -108,26 +115,6 @@ class UpdateRecorder:
     def discard(self) -> None:
         self.recording = None
         self._remove_files()
-
-    def _attempt(self, write: WriteFiles | None) -> str | None:
-        """Write one part, or without one make the folder. Returns the problem, if there is one."""
-        assert self._request is not None
-        assert self.recording is not None
-        try:
-            if write:
-                self.recording.files |= StoragePath(str(self._folder)).upload(write)
-            else:
-                self._make_folder(self._request.folder, self.recording.size)
-        except Exception as error:  # training must go on
-            logger.debug("a step could not be kept", exc_info=True)
-            return str(error) if isinstance(error, InputError) else write_problem(error)
-        return None
-
-    def _make_folder(self, folder: Path | None, needed: int) -> None:
-        self._folder = folder or Path(tempfile.mkdtemp(prefix="headrace-replay-"))
-        self._folder.parent.mkdir(exist_ok=True)
-        self._folder.mkdir(exist_ok=True)
-        require_space(self._folder, needed)
 
     def _remove_files(self) -> None:
         if self._folder:
@@ -152,3 +139,12 @@ def require_space(folder: Path, needed: int) -> None:
 
 def write_problem(error: Exception) -> str:
     return f"its files could not be written ({Cause.of(error)}); check the disk's free space"
+
+
+@contextmanager
+def _noting_failure(recording: Recording) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # training must go on
+        logger.debug("a step could not be kept", exc_info=True)
+        recording.problem = str(error) if isinstance(error, InputError) else write_problem(error)

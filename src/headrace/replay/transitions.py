@@ -33,7 +33,7 @@ from headrace.gym.types import Fragment
 from headrace.log import ignoring
 from headrace.replay.result import MOST_SHOWN, Advice, Attribution, Entry, KeptStep, largest_first
 
-_TOLERANCE = 0.01
+_TOLERANCE = 0.05  # the rounding of one device grows over a step's updates
 _OUTLIER = 20.0  # times the median
 _LARGE = 100.0
 
