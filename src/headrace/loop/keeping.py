@@ -98,15 +98,16 @@ class StepKeeper:
             checkpoint = self._context.workload.sizes().checkpoint
             if shutil.disk_usage(store.draft).free < checkpoint:
                 raise InputError("it would leave no room for a checkpoint; free space on that disk")
-        removed = store.commit(step, reason)
+        for other in store.commit(step, reason):
+            message = f"step {other} is no longer kept for replay: it made room for step {step}"
+            self._context.events.incident(NOT_KEPT, message, repeat=True)
 
         found = f"'s norm is {norm:.3g}" if math.isfinite(norm) else " is not finite"
         if math.isfinite(norm) and manifest["is_spike"]:
             found += f", and is usually {self._spikes.usual:.3g}"
-        instead = f", in place of step {', '.join(map(str, removed))}" if removed else ""
         self._context.events.incident(
             "step_kept",
-            f"step {step} is kept{instead}: its gradient{found}. To see what carries it, run: "
+            f"step {step} is kept: its gradient{found}. To see what carries it, run: "
             + self._command(step),
             repeat=reason is not KeepReason.NONFINITE_AGAIN,
         )

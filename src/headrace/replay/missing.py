@@ -56,14 +56,16 @@ def _reason(run: Path, step: int, settings: dict[str, Any]) -> str:
 
 
 def _how_to_keep(run: Path, step: int, settings: dict[str, Any], saved: list[int]) -> str:
-    changes = [f"learner.replay_steps={step}"]
-    if settings.get("learner", {}).get("replay_gib") == 0:
+    changes, learner = [f"learner.replay_steps={step}"], settings.get("learner", {})
+    if learner.get("replay_gib") == 0:
         changes.append("learner.replay_gib=4")
     if isinstance(steps := settings.get("steps"), int) and steps < step:
         changes.append(f"steps={step}")
     if max(saved, default=0) < step:
         command = shlex.join(["headrace", "train", str(run), "--resume", *changes])
         return f"To keep it, go on with the run:\n  {command}"
+    if learner.get("lr_schedule") == "constant" and steps != step:
+        changes.append(f"steps={step}")
     if "dir" in settings.get("checkpoint", {}):
         changes.append("checkpoint.dir=NEW_FOLDER")
     command = shlex.join(["headrace", "train", str(settings_file(run)), *changes])

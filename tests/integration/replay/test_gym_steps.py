@@ -44,7 +44,10 @@ def test_a_named_step_is_kept_though_it_is_ordinary(run):
 @pytest.mark.parametrize(
     ("step", "said"),
     [
-        (5, "(?s)so are the weights.*Kept steps: 3, 10.*config.toml' learner.replay_steps=5$"),
+        (
+            5,
+            "(?s)so are the weights.*Kept steps: 3, 10.*config.toml' learner.replay_steps=5 steps=5$",
+        ),
         (12, "(?s)has no step 12.*--resume learner.replay_steps=12 steps=12$"),
         (0, "training begins at step 1"),
     ],
@@ -88,6 +91,8 @@ def test_the_step_that_ends_a_run_takes_the_room_of_a_spike(run, tmp_path):
         True,
     )
     assert "weights were not finite" in found["cause"]
+    with pytest.raises(InputError, match="step 10 was not kept: it made room for step 11"):
+        replay(tmp_path, 10)
 
 
 def test_a_step_after_the_checkpoint_stays_until_it_is_trained_again(tmp_path):
