@@ -3,6 +3,8 @@
 import json
 
 import gymnasium as gym
+import numpy as np
+import torch
 from typer.testing import CliRunner
 
 from headrace import Config, Trainer
@@ -22,21 +24,37 @@ class SpoiledLoss:
 
 
 class Jackpot(gym.Wrapper):
-    """CartPole, whose steps numbered in `at` pay `reward`."""
+    """CartPole, whose steps numbered in `at` pay a huge reward, or give this observation."""
 
-    def __init__(self, at, reward):
+    def __init__(self, at, observation):
         super().__init__(gym.make("CartPole-v1"))
-        self.at, self.reward, self.steps = at, reward, 0
+        self.at, self.observation, self.steps = at, observation, 0
 
     def step(self, action):
         observation, reward, *rest = super().step(action)
         self.steps += 1
-        return observation, self.reward if self.steps in self.at else reward, *rest
+        if self.steps not in self.at:
+            return observation, reward, *rest
+        if self.observation is None:
+            return observation, 1e5, *rest
+        return np.full_like(observation, self.observation), reward, *rest
 
 
-def jackpot_config(steps, at=(), reward=1e5, **learner):
+class SquareRoot(torch.nn.Module):
+    """A network with no derivative at an observation of 0."""
+
+    def __init__(self, observation_space, action_space):
+        super().__init__()
+        self.scale, self.head = torch.nn.Parameter(torch.ones(4)), torch.nn.Linear(4, 3)
+
+    def forward(self, observation):
+        output = self.head((observation * self.scale).abs().sqrt())
+        return output[:, :-1], output[:, -1]
+
+
+def jackpot_config(steps, at=(), observation=None, **learner):
     """One environment takes 32 steps for each batch."""
-    gym = {"env": Jackpot, "env_config": {"at": list(at), "reward": reward}, "epochs": 2}
+    gym = {"env": Jackpot, "env_config": {"at": list(at), "observation": observation}, "epochs": 2}
     return Config(
         steps=steps,
         gym=gym | {"envs_per_worker": 1, "batch_size": 32, "minibatch_size": 16},

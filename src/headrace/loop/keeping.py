@@ -24,6 +24,8 @@ from headrace.posix import flush_to_disk
 from headrace.runtime.worker import Worker
 from headrace.telemetry.jsonl import read_jsonl
 
+_LOG_BYTES = 16 << 20
+
 
 class StepKeeper:
     """Keeps the steps whose gradient is a spike or is not finite, and those that the user named."""
@@ -94,10 +96,7 @@ class StepKeeper:
             "files": {name: file for each in recordings for name, file in each.files.items()},
         }
         write_manifest(store.draft, manifest)
-        if self._context.checkpoints.folder.local:
-            checkpoint = self._context.workload.sizes().checkpoint
-            if shutil.disk_usage(store.draft).free < checkpoint:
-                raise InputError("it would leave no room for a checkpoint; free space on that disk")
+        self._require_room_for_the_run()
         for other in store.commit(step, reason):
             message = f"step {other} is no longer kept for replay: it made room for step {step}"
             self._context.events.incident(NOT_KEPT, message, repeat=True)
@@ -132,6 +131,17 @@ class StepKeeper:
                 while file.tell() < length:
                     file.write(worker.call(TimedLearner.read_recording, name, file.tell()).result())
             flush_to_disk(path)
+
+    def _require_room_for_the_run(self) -> None:
+        draft, checkpoints = self._store.draft, self._context.checkpoints.folder.local
+        needed = _LOG_BYTES
+        if checkpoints and checkpoints.stat().st_dev == draft.stat().st_dev:
+            needed += self._context.workload.sizes().checkpoint
+        if shutil.disk_usage(draft).free < needed:
+            raise InputError(
+                "it would leave too little room for the run's logs and checkpoints; free space on "
+                f"the disk of {self._context.out}"
+            )
 
     def _reason(self, step: int, *, is_finite: bool) -> KeepReason:
         if step in self._named:

@@ -36,7 +36,7 @@ class KeptStep:
         return None
 
 
-class Advice(NamedTuple):
+class Explanation(NamedTuple):
     """Why a gradient is large or is not finite, and what to change."""
 
     cause: str
@@ -50,7 +50,7 @@ class Attribution:
     grad_norm: float
     tolerance: float
     """The relative difference from the logged norm that rounding can explain."""
-    advice: Advice
+    advice: Explanation
     groups: list[Entry]
     tokens: list[Entry] = field(default_factory=list)
     transitions: list[Entry] = field(default_factory=list)

@@ -8,7 +8,7 @@ from headrace.checkpoint import kept_steps
 from headrace.checkpoint.rundir import is_run
 from headrace.errors import InputError
 from headrace.replay.missing import not_kept
-from headrace.replay.result import Advice, Attribution, KeptStep, Replay, number
+from headrace.replay.result import Attribution, Explanation, KeptStep, Replay, number
 
 
 def replay_step(run: Path, step: int) -> Replay:
@@ -64,16 +64,16 @@ def _attribute(kept: KeptStep) -> Attribution:
     return replay_llm(kept)
 
 
-def _advice(kept: KeptStep, found: Attribution, *, reproduced: bool) -> Advice:
+def _advice(kept: KeptStep, found: Attribution, *, reproduced: bool) -> Explanation:
     if not reproduced:
-        return Advice(
+        return Explanation(
             "the same weights and batch gave another gradient in training, so the difference comes "
             "from outside them: the device, a library, or a model that has changed since",
             "replay on the machine and with the packages and files that the run used. If the norm "
             "still differs, check that machine with `headrace doctor`",
         )
     if not kept.manifest["is_spike"]:
-        return Advice("the gradient is finite, and is not a spike", "nothing needs to change")
+        return Explanation("the gradient is finite, and is not a spike", "nothing needs to change")
     if math.isfinite(found.grad_norm) and not kept.manifest["max_grad_norm"]:
         fix = f"{found.advice.fix}. Also set learner.max_grad_norm, as this update was not clipped"
         return found.advice._replace(fix=fix)

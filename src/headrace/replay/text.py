@@ -34,8 +34,8 @@ def _lines(replay: Replay) -> Iterator[str]:
         groups = [group for group in replay.groups if group["trained_tokens"]]
         yield from _table(f"Groups, {heading}", groups, _GROUPS)
         if others := len(replay.groups) - len(groups):
-            yield f"  and {others} with no gradient in this update"
-        measure = "by the loss's derivative by their logit, |dL/dlogp| x (1 - p)"
+            yield f"  and {others} that gave no gradient, or are not in this update"
+        measure = "by the loss's gradient at their logit, |dL/dlogp| x (1 - p)"
         is_finite = replay.tokens[0]["finite"]
         title = f"Tokens, {measure}" if is_finite else "The first tokens that are not finite"
         yield from _table(title, replay.tokens, _TOKENS)

@@ -1,18 +1,20 @@
 """Naming the cause of a language model's large or non-finite gradient."""
 
 import math
+from statistics import median
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.config.llm import LLMConfig
 from headrace.config.objects import OBJECT
 from headrace.llm.algorithms.grpo import ADVANTAGES
 from headrace.llm.algorithms.losses import POLICY_LOSSES
 from headrace.llm.learner.recording import RecordedTurn
-from headrace.replay.result import Advice, Entry
+from headrace.replay.result import Entry, Explanation
 
 _LARGE = 10.0
-"""An advantage of this size is large. So is a derivative of this many times the advantage."""
+"""An advantage is large at this many times the usual, and a derivative at this many advantages."""
 _FAR_LOGPROB = 1.0
 
 
@@ -23,83 +25,86 @@ def advise(
     tokens: list[Entry],
     *,
     weights_are_finite: bool,
-) -> Advice:
+) -> Explanation:
     """`groups` and `tokens` have the largest share first."""
     if not weights_are_finite:
-        return Advice(
+        return Explanation(
             "the weights were not finite before this update began",
             "lower learner.lr, and go on from a checkpoint of an earlier step",
         )
     if not tokens[0]["finite"]:
         return _nonfinite_tokens(llm, turns, tokens[0])
-    if advice := _large_token(llm, groups, tokens[0]):
+    if advice := _large_token(llm, turns, groups, tokens[0]):
         return advice
     if not groups[0]["finite"]:
-        return Advice(
+        return Explanation(
             "the loss's derivatives are finite, but the model's backward pass is not, for row "
             f"{groups[0]['row']}",
             _precision_fix(llm),
         )
     if groups[0]["share"] > 0.5:
-        return Advice(
+        return Explanation(
             f"row {groups[0]['row']} carries {groups[0]['share']:.0%} of the gradient, though its "
             "advantages and the loss's derivatives are of an ordinary size",
             "check that row and its rewards, and correct or remove it if they are wrong. If other "
             "rows do the same, lower learner.lr or raise llm.groups_per_step",
         )
-    return Advice(
+    return Explanation(
         "no group stands out, so it is the weights that have become sensitive",
         "lower learner.lr",
     )
 
 
-def _nonfinite_tokens(llm: LLMConfig, turns: list[RecordedTurn], first: Entry) -> Advice:
+def _nonfinite_tokens(llm: LLMConfig, turns: list[RecordedTurn], first: Entry) -> Explanation:
     sampler, logprobs, cut, uncut = np.isfinite(np.concatenate([t.values for t in turns], axis=1))
 
-    def among(is_finite: "np.ndarray[tuple[int, ...], np.dtype[np.bool_]]") -> str:
+    def among(is_finite: NDArray[np.bool_]) -> str:
         return f"for {np.count_nonzero(~is_finite):,} of {len(is_finite):,} tokens"
 
     if not logprobs.all():
         cause = f"the model's forward pass gave a logprob that is not finite {among(logprobs)}"
-        return Advice(cause, _precision_fix(llm))
+        return Explanation(cause, _precision_fix(llm))
     if not sampler.all():
         cause = f"the engine reported a logprob that is not finite {among(sampler)}"
-        return Advice(cause, _precision_fix(llm))
+        return Explanation(cause, _precision_fix(llm))
     cause = (
         f"the derivative of {_loss_name(llm)} is not finite {among(cut & uncut)}, first in row "
         f"{first['row']}, though their logprobs and advantages are finite"
     )
     if llm.loss in POLICY_LOSSES:
-        return Advice(cause, _built_in_loss_fix(llm))
-    return Advice(
+        return Explanation(cause, _built_in_loss_fix(llm))
+    return Explanation(
         cause,
         "make llm.loss safe for such tokens: clamp what goes into each exp, log, sqrt and "
         "division, also in the branch of a torch.where that is not taken",
     )
 
 
-def _large_token(llm: LLMConfig, groups: list[Entry], token: Entry) -> Advice | None:
+def _large_token(
+    llm: LLMConfig, turns: list[RecordedTurn], groups: list[Entry], token: Entry
+) -> Explanation | None:
     """Explain the token with the largest share by its advantage, the loss, or its staleness."""
     advantage, derivative, row = abs(token["advantage"]), abs(token["derivative"]), token["row"]
     group = next(group for group in groups if group["id"] == token["group"])
-    if derivative > _LARGE * max(advantage, 1):
+    if derivative > _LARGE * max(advantage, 1 if llm.kl_coef else 0):
         cause = (
             f"the derivative of {_loss_name(llm)} reaches {derivative:.3g} in row {row}, where the "
             f"advantage is only {token['advantage']:.3g}"
         )
         own_fix = "bound the factor that llm.loss puts on a token, as the built-in losses do"
-        return Advice(cause, _built_in_loss_fix(llm) if llm.loss in POLICY_LOSSES else own_fix)
-    if advantage > _LARGE and llm.advantage != "grpo":
+        return Explanation(cause, _built_in_loss_fix(llm) if llm.loss in POLICY_LOSSES else own_fix)
+    usual = min(median([abs(turn.advantage) for turn in turns if turn.advantage] or [1]), 1)
+    if advantage > _LARGE * usual and llm.advantage != "grpo":
         rewards = [reward for reward in group["rewards"] if reward is not None]
         is_own = llm.advantage not in ADVANTAGES
-        return Advice(
+        return Explanation(
             f"row {row} has an advantage of {token['advantage']:.3g}, from rewards between "
             f"{min(rewards):.3g} and {max(rewards):.3g}",
             f"bound {'what llm.advantage returns' if is_own else 'the reward'}, or set "
             "llm.advantage=grpo, which divides by each group's standard deviation",
         )
     if abs(token["logprob"] - token["sampler_logprob"]) > _FAR_LOGPROB:
-        return Advice(
+        return Explanation(
             f"the largest token's probability is {math.exp(min(token['logprob'], 0)):.2g}, and was "
             f"{math.exp(token['sampler_logprob']):.2g} when it was sampled",
             "lower learner.lr" + (", or rollout.max_staleness" if group["staleness"] else ""),

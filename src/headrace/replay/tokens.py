@@ -117,7 +117,7 @@ def _dot(first: dict[str, Tensor], second: dict[str, Tensor]) -> float:
 
 
 def _top_tokens(turns: list[RecordedTurn], groups: list[Entry], tokenizer: Any) -> Iterator[Entry]:
-    """Rank the tokens by the derivative of the loss by their own logit, |dL/dlogp| (1 - p)."""
+    """Rank the tokens by the gradient of the loss at their own logit, |dL/dlogp| (1 - p)."""
     columns = zip(*(turn.values for turn in turns), strict=True)
     sampler, logprobs, cut, uncut = (np.concatenate(c, dtype=np.float64) for c in columns)
     with np.errstate(all="ignore"):

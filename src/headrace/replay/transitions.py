@@ -8,7 +8,6 @@ gives it for every transition at once.
 import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -31,7 +30,14 @@ from headrace.gym.ppo.learner import PPOLearner
 from headrace.gym.ppo.recording import read_batch
 from headrace.gym.types import Fragment
 from headrace.log import ignoring
-from headrace.replay.result import MOST_SHOWN, Advice, Attribution, Entry, KeptStep, largest_first
+from headrace.replay.result import (
+    MOST_SHOWN,
+    Attribution,
+    Entry,
+    Explanation,
+    KeptStep,
+    largest_first,
+)
 
 _TOLERANCE = 0.05  # the rounding of one device grows over a step's updates
 _OUTLIER = 20.0  # times the median
@@ -126,7 +132,9 @@ def replay_ppo(kept: KeptStep) -> Attribution:
     rewards = np.abs(columns["reward"])
     if not learner.began_finite:
         cause = "the weights were not finite before this step began"
-        advice = Advice(cause, "lower learner.lr, and go on from a checkpoint of an earlier step")
+        advice = Explanation(
+            cause, "lower learner.lr, and go on from a checkpoint of an earlier step"
+        )
     else:
         richest, usual = transition(int(rewards.argmax())), float(np.median(rewards))
         advice = _advise(gym, spec, transitions[0], richest, usual)
@@ -135,7 +143,6 @@ def replay_ppo(kept: KeptStep) -> Attribution:
 
 def _model_spec(kept: KeptStep) -> ModelSpec:
     """Describe the network. The user's own is loaded from where the run's settings now name it."""
-    spec = _read_spec(kept.folder, "unknown")
     model = json.loads((kept.folder / "policy.json").read_bytes())["model"]
     model = model and (kept.current_setting("gym", "model") or model)
     if model and model.startswith(OBJECT):
@@ -143,7 +150,7 @@ def _model_spec(kept: KeptStep) -> ModelSpec:
             f"the network {model.removeprefix(OBJECT)} was a Python object, and is recorded by "
             f"name only; set gym.model to file.py:NAME in {kept.run / 'config.toml'}"
         )
-    return replace(spec, model=model)
+    return _read_spec(kept.folder, model)
 
 
 def _largest_observations(fragment: Fragment) -> Array:
@@ -153,7 +160,9 @@ def _largest_observations(fragment: Fragment) -> Array:
     return np.asarray(np.max([np.zeros(rows), *(np.abs(leaf).max(1) for leaf in leaves)], axis=0))
 
 
-def _advise(gym: GymConfig, spec: ModelSpec, top: Entry, richest: Entry, usual: float) -> Advice:
+def _advise(
+    gym: GymConfig, spec: ModelSpec, top: Entry, richest: Entry, usual: float
+) -> Explanation:
     """`top` has the largest share, `richest` the largest reward, and `usual` is a median reward."""
 
     def place(transition: Entry) -> str:
@@ -166,18 +175,18 @@ def _advise(gym: GymConfig, spec: ModelSpec, top: Entry, richest: Entry, usual: 
     rewards_fix = scale("rewards", is_scaled=gym.normalize_rewards)
     if abs(richest["reward"]) > _OUTLIER * max(usual, 1):
         cause = f"{place(richest)} gave a reward of {richest['reward']:.3g}"
-        return Advice(f"{cause}, where the median size is {usual:.3g}", rewards_fix)
+        return Explanation(f"{cause}, where the median size is {usual:.3g}", rewards_fix)
     if top["largest_observation"] > _LARGE:
         cause = f"{place(top)} gave an observation as large as {top['largest_observation']:.3g}"
-        return Advice(cause, scale("observations", is_scaled=gym.normalize_observations))
+        return Explanation(cause, scale("observations", is_scaled=gym.normalize_observations))
     if not top["finite"] and spec.model:
-        return Advice(
+        return Explanation(
             f"gym.model's gradient is not finite for the observation of {place(top)}",
             "clamp what goes into each exp, log, sqrt and division in gym.model, also in the "
             "branch of a torch.where that is not taken",
         )
     if abs(top["value_target"]) > _LARGE and not gym.normalize_rewards:
         cause = f"the value network's targets are as large as {top['value_target']:.3g}"
-        return Advice(cause, rewards_fix)
+        return Explanation(cause, rewards_fix)
     cause = "no reward or observation stands out, so the updates move the network too far"
-    return Advice(cause, "lower learner.lr, or set gym.target_kl")
+    return Explanation(cause, "lower learner.lr, or set gym.target_kl")

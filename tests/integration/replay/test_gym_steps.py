@@ -9,7 +9,7 @@ import pytest
 from headrace import InputError, RunError, Trainer
 from headrace.checkpoint.kept_steps import kept_steps
 from paths import ROOT
-from replaying import jackpot_config, logged_norm, notes, replay, replay_text
+from replaying import SquareRoot, jackpot_config, logged_norm, notes, replay, replay_text
 from toy_runs import contents, fit
 
 
@@ -46,7 +46,7 @@ def test_a_named_step_is_kept_though_it_is_ordinary(run):
     [
         (
             5,
-            "(?s)so are the weights.*Kept steps: 3, 10.*config.toml' learner.replay_steps=5 steps=5$",
+            "(?s)the weights.*Kept steps: 3, 10.*toml' learner.replay_steps=5 steps=5$",
         ),
         (12, "(?s)has no step 12.*--resume learner.replay_steps=12 steps=12$"),
         (0, "training begins at step 1"),
@@ -93,6 +93,19 @@ def test_the_step_that_ends_a_run_takes_the_room_of_a_spike(run, tmp_path):
     assert "weights were not finite" in found["cause"]
     with pytest.raises(InputError, match="step 10 was not kept: it made room for step 11"):
         replay(tmp_path, 10)
+
+
+def test_the_transition_that_makes_a_network_non_finite_is_found(tmp_path):
+    config = jackpot_config(1, at=[8], observation=0.0)
+    config.gym.model = SquareRoot
+    fit(config, tmp_path)
+    with pytest.raises(InputError, match=r"was a Python object.*set gym\.model to file\.py:NAME"):
+        replay(tmp_path, 1)
+    settings = tmp_path / "config.toml"
+    settings.write_text(settings.read_text().replace("python-object:replaying.", "replaying:"))
+    found = replay(tmp_path, 1)
+    assert found["grad_norm"] is None
+    assert [(each["time"], each["finite"]) for each in found["transitions"]] == [(8, False)]
 
 
 def test_a_step_after_the_checkpoint_stays_until_it_is_trained_again(tmp_path):
