@@ -5,14 +5,14 @@ import statistics
 from collections import deque
 
 _WINDOW, _FEWEST = 50, 8
-SPIKE_FACTOR = 10.0
+_FACTOR, _EARLY_FACTOR = 10, 100
 
 
 class SpikeDetector:
     """Follows a run's gradient norms.
 
-    A norm is a spike if it is not finite, or if it is `SPIKE_FACTOR` times the median of the recent
-    ones and at least twice the largest of them. Steps with no gradient are left out.
+    A norm is a spike if it is not finite, or if it is far above the median of the recent ones and at
+    least twice the largest of them. Steps with no gradient are left out.
     """
 
     def __init__(self) -> None:
@@ -26,8 +26,9 @@ class SpikeDetector:
     def is_spike(self, norm: float) -> bool:
         if not math.isfinite(norm):
             return True
-        is_largest = len(self._recent) >= _FEWEST and norm >= 2 * max(self._recent)
-        return is_largest and norm >= SPIKE_FACTOR * self.usual
+        recent = self._recent
+        factor = _FACTOR if len(recent) >= _FEWEST else _EARLY_FACTOR
+        return len(recent) >= 2 and norm >= 2 * max(recent) and norm >= factor * self.usual
 
     def add(self, norm: float) -> None:
         """Add a norm to the recent ones. A spike counts too, so a lasting rise is reported once."""

@@ -77,12 +77,12 @@ def load_policy(
     if (saved := find_checkpoint(path)).is_llm:
         raise InputError(f"{saved.folder} holds a language model; see `headrace export`")
     with saved.opened() as folder:
-        agent = ActorCritic(_read_spec(folder, model), torch.device("cpu"))
+        agent = ActorCritic(read_spec(folder, model), torch.device("cpu"))
         load_weights(agent, folder)
     return Policy(agent)
 
 
-def _read_spec(folder: Path, model: str | Callable[..., Any] | None) -> ModelSpec:
+def read_spec(folder: Path, model: str | Callable[..., Any] | None) -> ModelSpec:
     record = json.loads((folder / "policy.json").read_text())
     model = model or record["model"]
     if isinstance(model, str) and model.startswith(OBJECT):

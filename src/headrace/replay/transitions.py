@@ -24,7 +24,7 @@ from headrace.diagnose.failure import RunError
 from headrace.errors import InputError
 from headrace.gym.envs.codec import Array
 from headrace.gym.models.actor_critic import ModelSpec
-from headrace.gym.policy import _read_spec, load_weights
+from headrace.gym.policy import load_weights, read_spec
 from headrace.gym.ppo.batch import Batch
 from headrace.gym.ppo.learner import PPOLearner
 from headrace.gym.ppo.recording import read_batch
@@ -150,7 +150,7 @@ def _model_spec(kept: KeptStep) -> ModelSpec:
             f"the network {model.removeprefix(OBJECT)} was a Python object, and is recorded by "
             f"name only; set gym.model to file.py:NAME in {kept.run / 'config.toml'}"
         )
-    return _read_spec(kept.folder, model)
+    return read_spec(kept.folder, model)
 
 
 def _largest_observations(fragment: Fragment) -> Array:

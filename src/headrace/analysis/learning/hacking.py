@@ -9,7 +9,7 @@ from headrace.analysis.learning.finding import Finding
 from headrace.analysis.learning.history import CORRECT, LENGTH, REWARD
 from headrace.analysis.learning.patterns import in_common
 from headrace.analysis.learning.records import RunRecords, examples
-from headrace.analysis.learning.samples import Sample
+from headrace.analysis.learning.samples import LoggedCompletion
 from headrace.analysis.learning.series import Change, Steps
 
 _ANSWER_CHECKS = ("last_number", "exact_match", "math")
@@ -125,7 +125,7 @@ def _finding(
     )
 
 
-def _rewarded(run: RunRecords, measure: _Measure) -> list[Sample]:
+def _rewarded(run: RunRecords, measure: _Measure) -> list[LoggedCompletion]:
     """Return the late completions that scored well, and of those, the ones the measure fails."""
     if not (samples := run.samples(run.late)):
         return []
@@ -134,7 +134,7 @@ def _rewarded(run: RunRecords, measure: _Measure) -> list[Sample]:
     rewarded = [sample for sample in samples if sample.reward >= floor]
     name = measure.metric.removeprefix("rewards/")
 
-    def fails(sample: Sample) -> bool:
+    def fails(sample: LoggedCompletion) -> bool:
         if name in sample.parts:
             return sample.parts[name] < (measure.low + measure.high) / 2
         return not run.is_right(sample)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.analysis.learning.history import CORRECT, REWARD, SPREAD, History
-from headrace.analysis.learning.samples import Sample, read_groups
+from headrace.analysis.learning.samples import LoggedCompletion, read_groups
 from headrace.analysis.learning.series import Change, Series, Steps
 from headrace.analysis.settings import Settings
 
@@ -28,7 +28,7 @@ class RunRecords:
         length = min(max(5, self.step // 4), max(self.step // 2, 1))
         self.late = Steps(self.step - length + 1, self.step)
         """The steps that stand for the present."""
-        self._groups: dict[Steps, list[list[Sample]]] = {}
+        self._groups: dict[Steps, list[list[LoggedCompletion]]] = {}
 
     def setting(self, name: str, default: Any) -> Any:
         """Return a setting, or `default` if `config.toml` was lost or wrongly edited."""
@@ -91,15 +91,15 @@ class RunRecords:
     def has_correct(self) -> bool:
         return bool(self.series(CORRECT))
 
-    def groups(self, steps: Steps) -> list[list[Sample]]:
+    def groups(self, steps: Steps) -> list[list[LoggedCompletion]]:
         if steps not in self._groups:
             self._groups[steps] = read_groups(self.folder / "groups.jsonl", steps)
         return self._groups[steps]
 
-    def samples(self, steps: Steps) -> list[Sample]:
+    def samples(self, steps: Steps) -> list[LoggedCompletion]:
         return [sample for group in self.groups(steps) for sample in group]
 
-    def is_right(self, sample: Sample) -> bool:
+    def is_right(self, sample: LoggedCompletion) -> bool:
         """Judge a completion as an evaluation would."""
         if sample.correct is not None:
             return sample.correct
@@ -123,6 +123,6 @@ class RunRecords:
         return [f"the change was sudden, at step {at}", *rows]
 
 
-def examples(samples: Sequence[Sample]) -> list[str]:
+def examples(samples: Sequence[LoggedCompletion]) -> list[str]:
     """Quote a few of the latest completions, from different rows."""
     return [str(sample) for sample in {s.row: s for s in samples}.values()][-_EXAMPLES:]

@@ -16,7 +16,7 @@ _PROMPT_CHARACTERS, _COMPLETION_CHARACTERS = 80, 200
 
 
 @dataclass(frozen=True)
-class Sample:
+class LoggedCompletion:
     """One scored completion from training."""
 
     step: int
@@ -37,7 +37,7 @@ class Sample:
         return f"{prompt!r} -> {shorten(self.text, _COMPLETION_CHARACTERS)!r} ({about})"
 
 
-def read_groups(path: Path, steps: Steps) -> list[list[Sample]]:
+def read_groups(path: Path, steps: Steps) -> list[list[LoggedCompletion]]:
     """Return the groups that ended in these steps, or an even sample of them if there are many."""
     if not path.is_file():
         return []
@@ -45,7 +45,7 @@ def read_groups(path: Path, steps: Steps) -> list[list[Sample]]:
         offsets = range(path.stat().st_size)
         start, end = (
             bisect_left(offsets, step, key=lambda offset: _step_from(file, offset))
-            for step in (steps.first, steps.last + 1)
+            for step in map(float, (steps.first, steps.last + 1))
         )
         groups, stride, offset = [], (end - start) // _MOST_GROUPS, start
         while offset < end and (record := next(_records_from(file, offset), None)):
@@ -73,14 +73,14 @@ def _records_from(file: BinaryIO, offset: int) -> Iterator[dict[str, Any]]:
             yield record
 
 
-def _samples(record: dict[str, Any]) -> list[Sample]:
+def _samples(record: dict[str, Any]) -> list[LoggedCompletion]:
     texts = [
         "\n".join(message["content"] for message in messages if message["role"] == "assistant")
         for messages in record.get("messages", [])
     ] or record.get("completions", [])
     parts, correct = dict(record.get("reward_parts", {})), record.get("correct")
     return [
-        Sample(
+        LoggedCompletion(
             step=record["step"],
             row=int(record["row"]),
             prompt=str(record.get("prompt", "")),

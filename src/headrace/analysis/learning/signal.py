@@ -7,7 +7,7 @@ from headrace.analysis.learning.finding import Finding
 from headrace.analysis.learning.history import GROUPS, LENGTH, REWARD, SPREAD, TRUNCATION
 from headrace.analysis.learning.history import WITH_GRADIENT as GRADIENTS
 from headrace.analysis.learning.records import RunRecords, examples
-from headrace.analysis.learning.samples import Sample
+from headrace.analysis.learning.samples import LoggedCompletion
 from headrace.analysis.learning.series import Steps, number
 
 # Few groups give a gradient if under the first share do, and surely under the second.
@@ -51,7 +51,9 @@ def _has_turns(run: RunRecords) -> bool:
     return "completion/turns_mean" in run.history.latest
 
 
-def _costs_reward(run: RunRecords, cut: list[Sample], ended: list[Sample]) -> bool:
+def _costs_reward(
+    run: RunRecords, cut: list[LoggedCompletion], ended: list[LoggedCompletion]
+) -> bool:
     """Whether the cut-off completions score clearly worse, or all get the same failing score."""
     if len({sample.reward for sample in cut}) == 1 and not run.is_right(cut[0]):
         return not ended or cut[0].reward < max(sample.reward for sample in ended) or not run.spread
@@ -72,7 +74,7 @@ def few_gradients(run: RunRecords) -> float | None:
     return None
 
 
-def ties(run: RunRecords) -> tuple[list[Sample], list[Sample]]:
+def ties(run: RunRecords) -> tuple[list[LoggedCompletion], list[LoggedCompletion]]:
     """Return one completion of each late group with equal rewards: the right, and the wrong."""
     tied = [group[0] for group in run.groups(run.late) if len({s.reward for s in group}) == 1]
     return [s for s in tied if run.is_right(s)], [s for s in tied if not run.is_right(s)]

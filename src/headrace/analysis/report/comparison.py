@@ -16,7 +16,7 @@ _LONGEST_VALUE = 300
 
 
 @dataclass(frozen=True)
-class Member:
+class ComparedRun:
     """One of the runs that are compared."""
 
     name: str
@@ -46,7 +46,7 @@ class Member:
 class SeedGroup:
     """Runs that differ only in their seed, and are drawn as one line."""
 
-    members: list[Member]
+    members: list[ComparedRun]
 
     @property
     def label(self) -> str:
@@ -60,7 +60,7 @@ class SeedGroup:
         """None if none of the runs has any metrics."""
         return next(filter(None, (member.run.workload for member in self.members)), None)
 
-    def accepts(self, new: Member) -> bool:
+    def accepts(self, new: ComparedRun) -> bool:
         # Runs with the same seed and settings differ in something else, such as the user's code.
         pairs = ([member.settings, new.settings] for member in self.members)
         return all(list(differences(pair)) == ["seed"] for pair in pairs)
@@ -72,7 +72,7 @@ class Comparison:
     def __init__(self, runs: Sequence[Run]) -> None:
         folders = [run.folder for run in runs]
         self.members = [
-            Member(_name(run.folder, folders), run, read_settings(run.folder)) for run in runs
+            ComparedRun(_name(run.folder, folders), run, read_settings(run.folder)) for run in runs
         ]
         self.settings = differences([member.settings for member in self.members])
         self.groups: list[SeedGroup] = []
