@@ -11,8 +11,8 @@ _FACTOR, _EARLY_FACTOR = 10, 100
 class SpikeDetector:
     """Follows a run's gradient norms.
 
-    A norm is a spike if it is not finite, or if it is far above the median of the recent ones and at
-    least twice the largest of them. Steps with no gradient are left out.
+    A norm is a spike if it is not finite, or if it is far above the median of the recent ones and
+    at least twice the largest of them. Steps with no gradient are left out.
     """
 
     def __init__(self) -> None:

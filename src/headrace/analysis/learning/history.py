@@ -62,7 +62,7 @@ class History:
         spread = self.latest.get(SPREAD, 0)
         self.step, self.latest = step, metrics
         self._add_series(step, metrics)
-        # With no signal in any group, a KL penalty leaves a tiny gradient that is not the usual one.
+        # With no signal in any group, a KL penalty leaves an unusually tiny gradient.
         if GRADIENT in line and (metrics.get("groups/trained") != 0 or GRADIENT not in metrics):
             if self._norms.is_spike(norm := metrics.get(GRADIENT, math.nan)):
                 _keep(self.spikes, Jump(step, GRADIENT, norm, self._norms.usual))
