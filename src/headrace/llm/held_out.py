@@ -1,15 +1,17 @@
 """The held-out sets of a language model: their tasks, their answers and their metrics."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 
 from headrace.analysis.answers import Answer
 from headrace.config import Config
 from headrace.config.llm import LLMConfig
-from headrace.config.objects import recorded
+from headrace.config.root import redaction
 from headrace.core.schedule import Outcome
 from headrace.core.types import Group, Metrics, Task
 from headrace.diagnose.failure import RunError, shorten
+from headrace.errors import InputError
 from headrace.llm import metrics
 from headrace.llm.accuracy import accuracy_metrics, graded, unscored
 from headrace.llm.data.messages import shown
@@ -20,13 +22,22 @@ from headrace.llm.tasks import Stream, TaskBuilder
 
 _TOO_LONG = "the prompt is too long, and llm.skip_long_prompts left it out"
 _PROMPT_CHARACTERS = 1000
+_CONDITIONS = (
+    *("prompt_key", "answer_key", "system_prompt", "chat_template_args"),
+    *("max_new_tokens", "max_turns", "stop", "env_config"),
+)
 
 
 class HeldOut:
     """The sets of `eval.data`, by name. Its methods take groups in the order of `tasks`."""
 
     def __init__(
-        self, config: Config, llm: LLMConfig, sets: dict[str, Prompts], builder: TaskBuilder
+        self,
+        config: Config,
+        llm: LLMConfig,
+        sets: dict[str, Prompts],
+        builder: TaskBuilder,
+        rewards: list[str],
     ) -> None:
         self._settings, self._llm, self._sets, self._builder = config.eval, llm, sets, builder
         sampled = llm.temperature if config.eval.samples > 1 else 0.0
@@ -34,12 +45,7 @@ class HeldOut:
         self._rows = [
             (name, row) for name, prompts in sets.items() for row in prompts.rows.tolist()
         ]
-        env_config = recorded(llm.env_config | config.eval.env_config)
-        self._conditions = (
-            (self._temperature, llm.max_new_tokens, llm.system_prompt, config.eval.pass_reward),
-            sorted(env_config.items()),
-        )
-        """The settings that change a row's result under the same weights."""
+        self._conditions = _conditions(config, self._temperature, rewards)
         self.notes = [
             f"the {skipped} skipped in {prompts.dataset.source} count as wrong, in eval/unscored"
             for prompts in sets.values()
@@ -48,6 +54,8 @@ class HeldOut:
 
     def tasks(self) -> list[Task]:
         """Every evaluation draws the same random numbers, so only the model changes the score."""
+        if not self._sets:
+            raise InputError("there are no held-out rows to evaluate; set eval.data")
         sampling, tasks = (self._settings.samples, self._temperature), []
         for name, row in self._rows:
             payload = self._builder.payload(self._sets[name], row, *sampling, (Stream.EVAL, row))
@@ -87,8 +95,19 @@ class HeldOut:
         return {"set": name, "row": index, **result, "key": key.hexdigest()[:16]}
 
 
+def _conditions(config: Config, temperature: float, rewards: list[str]) -> str:
+    """Describe the settings that change a row's result under the same weights, without secrets."""
+    saved = redaction(config).settings
+    values = [saved["llm"].get(name) for name in _CONDITIONS]
+    values += [saved["eval"]["env_config"], config.eval.pass_reward, temperature, rewards]
+    return json.dumps(values, sort_keys=True, default=str)
+
+
 def _metrics(groups: Sequence[Group], answers: Sequence[Answer], prefix: str) -> Metrics:
-    found = accuracy_metrics(answers, prefix)
-    if any(reward is not None for group in groups for reward in group.rewards):
-        found |= metrics.reward_metrics(groups, f"{prefix}reward_", f"{prefix}rewards/")
-    return found | metrics.length_metrics(groups, prefix)
+    judged = sum(said is not None for group in groups for said in group.record.get("correct", ()))
+    return {
+        **accuracy_metrics(answers, prefix),
+        **({f"{prefix}judged": judged} if judged else {}),
+        **metrics.reward_metrics(groups, f"{prefix}reward_", f"{prefix}rewards/"),
+        **metrics.length_metrics(groups, prefix),
+    }
