@@ -297,7 +297,7 @@ class Trainer:
         try:
             run = read_run(self.out)
             if run.verdict.bottleneck and not run.failure:
-                self._progress.say(str(run.verdict))
+                self._progress.say(f"{run.learning}\n\n{run.verdict}")
             write_page(run)
         except Exception as error:  # must not fail a run, nor hide why one failed
             self._progress.warn(f"report.html was not written: {Cause.of(error)}")

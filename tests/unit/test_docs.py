@@ -42,6 +42,7 @@ def test_every_setting_that_is_set_in_an_example_exists(page):
     for example in [text for text in examples if not text.startswith("[[rule]]")]:
         for section, table in tomllib.loads(example).items():
             named |= {f"{section}.{key}" for key in table} if isinstance(table, dict) else {section}
+    named = {re.sub(r"^(stop_at|eval\.data)\..+", r"\1", name) for name in named}  # users' own keys
     assert named <= {*settings_of(Config), "llm.engine_args", "section.key"}
 
 

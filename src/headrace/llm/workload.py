@@ -81,7 +81,7 @@ class LLMWorkload:
     ) -> None:
         self.groups_per_step = llm.groups_per_step
         self.replace_zero_variance = llm.sample_full_batch
-        self.blank_record: dict[str, Any] = {"completions": [], "finish_reasons": []}
+        self.blank_record: dict[str, Any] = {"completions": [], "finish_reasons": [], "lengths": []}
         self.env_vars = hub_credentials()
         self._config, self._model, self.scoring = config, model, inputs.scoring
         # Workers get the user's code only in serialised form, as part of the `ScoringSpec`.

@@ -85,4 +85,5 @@ class RunContext:
 
     def _record_end(self) -> None:
         saved = self.checkpoints.latest
-        self.telemetry.close(self.watchdog.failure, self.version, saved, self.stopped_by)
+        failure, reached = self.watchdog.failure, self.stop_reason is not None
+        self.telemetry.close(failure, self.version, saved, self.stopped_by, at_threshold=reached)

@@ -70,6 +70,7 @@ class Loop:
             context.events.incident("start", note, repeat=True)
         workload.restore(resume_from.manifest.get("workload", {}) if resume_from else {})
         roll_back(out, resume_from)
+        context.telemetry.rewind()
         self._metrics = stack.enter_context(closing(MetricsLog(out / "metrics.jsonl")))
         stack.callback(self._flush_metrics, None)
         self._step_began = 0.0

@@ -162,10 +162,16 @@ class Telemetry:
             tracker.log(int(line["step"]), line | system, examples)
 
     def close(
-        self, failure: Failure | None, version: int, saved: int | None, by: str | None
+        self,
+        failure: Failure | None,
+        version: int,
+        saved: int | None,
+        by: str | None,
+        *,
+        at_threshold: bool,
     ) -> None:
         """Record the run's end: its last step, its last checkpoint, and any signal's name."""
-        outcome = "finished" if version >= self._config.steps else "stopped"
+        outcome = "finished" if at_threshold or version >= self._config.steps else "stopped"
         self._series = None  # dropping the gauges ends their series
         for tracker in self._trackers:
             tracker.finish(failure)

@@ -4,6 +4,7 @@ import pytest
 
 import tiny
 from headrace import Config, InputError, Trainer
+from headrace.analysis.report.reading import read_run
 from headrace.config.metric_names import require_known_metrics
 from headrace.config.root import changed
 from headrace.evaluate import score
@@ -25,6 +26,7 @@ def test_a_run_stops_at_its_threshold_and_goes_on_only_if_that_is_raised(tmp_pat
         metrics, reason = fit(cartpole("stop_at.env_steps=180"), tmp_path)
         assert (metrics["step"], metrics["eval/version"]) == (3, 3)
         assert reason == f"env_steps is {metrics['env_steps']}, which reaches stop_at (180)"
+    assert read_run(tmp_path).status == "finished"
     assert [path.name for path in tmp_path.glob("checkpoints/step-*")] == ["step-3"]
     metrics, reason = fit(cartpole("stop_at.env_steps=9000", "stop_at.policy/los=1"), tmp_path)
     assert (metrics["step"], reason) == (6, None)

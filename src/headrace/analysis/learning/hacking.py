@@ -17,7 +17,6 @@ _LEAST_RISE = 0.5  # in standard deviations of a completion's reward
 # A measure is flat if, at best, it rose by this share of what the reward did, each in its own unit.
 _FLAT_SHARE = 0.3
 _CEILING = 0.85
-_UNIT = 0.5  # the standard deviation of a check that half of the completions pass
 
 CANNOT_JUDGE = (
     "whether the reward is being hacked cannot be judged, since there is no independent measure of "
@@ -28,33 +27,52 @@ CANNOT_JUDGE = (
 
 @dataclass(frozen=True)
 class _Measure:
-    """A metric that should rise with the reward, and the range of one completion's value."""
+    """A metric that should rise with the reward. A completion scores from 0 to `highest` on it."""
 
     metric: str
     label: str
-    low: float = 0.0
-    high: float = 1.0
+    highest: float = 1.0
+
+    @property
+    def unit(self) -> float:
+        """The standard deviation that it has when half of the completions pass."""
+        return self.highest / 2
+
+
+_HELD_OUT = _Measure("", "held-out accuracy")
 
 
 def can_be_judged(run: RunRecords) -> bool:
-    return run.has_correct or len(_reward_names(run)) > 1
+    return run.has_correct or _held_out_is_judged(run) or len(_reward_names(run)) > 1
 
 
 def reward_hacking(run: RunRecords) -> Finding | None:
     if not (run.is_llm and (rise := run.reward_rise())):
         return None
-    measures = list(_measures(run))
-    for measure in measures:
+    for measure in _measures(run):
         if found := _lagging(run, measure):
             return _finding(run, *found, measure)
-    # Correctness that rises in training and not on held-out rows is overfitting instead.
-    if run.has_correct or not (accuracy := held_out.accuracy_change(run.history)):
-        return None
-    reward = held_out.reward_change(run.history)
-    if accuracy.fell() and (not run.history.latest.get("epoch") or (reward and reward.rose())):
-        early = run.early(REWARD)
-        return _finding(run, early, rise, accuracy, _Measure("", "held-out accuracy"))
+    if accuracy := _lagging_held_out(run, rise):
+        return _finding(run, run.early(REWARD), rise, accuracy, _HELD_OUT)
     return None
+
+
+def _held_out_is_judged(run: RunRecords) -> bool:
+    return "eval/judged" in run.history.evaluations.get("last", {})
+
+
+def _lagging_held_out(run: RunRecords, rise: Change) -> Change | None:
+    """Correctness that rises in training and not on held-out rows is overfitting instead."""
+    accuracy = held_out.accuracy_change(run.history)
+    if not accuracy or any(run.change(CORRECT, count).rose(2) for count in run.start_lengths):
+        return None
+    if _held_out_is_judged(run):
+        is_current = accuracy.last_step >= run.late.first
+        is_flat = not accuracy.rose() and _is_flat(run, rise, accuracy, _HELD_OUT)
+        return accuracy if accuracy.fell() or (is_current and is_flat) else None
+    reward = held_out.reward_change(run.history)
+    may_be_memorised = run.history.latest.get("epoch") and not (reward and reward.rose())
+    return accuracy if accuracy.fell() and not may_be_memorised else None
 
 
 def _reward_names(run: RunRecords) -> list[str]:
@@ -73,29 +91,32 @@ def _measures(run: RunRecords) -> Iterator[_Measure]:
         values = [sample.parts[name] for sample in samples if name in sample.parts]
         # A penalty or a format reward may be traded for better answers, as its author intends.
         if values and min(values) >= 0 and "format" not in name.lower():
-            yield _Measure(f"rewards/{name}", f"the reward {name!r}", high=max(values) or 1.0)
+            yield _Measure(f"rewards/{name}", f"the reward {name!r}", max(values) or 1.0)
 
 
 def _lagging(run: RunRecords, measure: _Measure) -> tuple[Steps, Change, Change] | None:
     """Return the steps since which the reward rose and the measure did not, and both changes."""
     series, rewards = run.series(measure.metric), run.series(REWARD)
-    unit = _UNIT * (measure.high - measure.low)
     starts = [run.early(REWARD, count) for count in run.start_lengths]
     has_risen = any(series.change(start, run.late).rose(2) for start in starts)
     peak = series.peak(max(3, run.step // 10), before=run.late.first)
     for start in [peak] if has_risen else [peak, *starts]:
         rise, change = rewards.change(start, run.late), series.change(start, run.late)
         # The peak was picked for being high, so a fall from it needs more evidence.
-        has_fallen = change.fell(4 if start is peak else 3) and change.size < -0.2 * unit
+        has_fallen = change.fell(4 if start is peak else 3) and change.size < -measure.unit / 5
         if has_fallen and not rise.fell(2):  # by then, the reward may be at its ceiling
             return start, rise, change
-        at_best = (change.size + 2 * change.error) / unit
-        has_room = change.after < measure.low + _CEILING * (measure.high - measure.low)
-        is_flat = at_best * run.spread < _FLAT_SHARE * rise.size
-        is_large = rise.rose() and rise.size >= _LEAST_RISE * run.spread
-        if start is not peak and is_large and has_room and is_flat:
+        if start is not peak and _is_flat(run, rise, change, measure):
             return start, rise, change
     return None
+
+
+def _is_flat(run: RunRecords, rise: Change, change: Change, measure: _Measure) -> bool:
+    """Whether a measure that could have risen surely gained far less than the reward did."""
+    is_large = rise.rose() and rise.size >= _LEAST_RISE * run.spread
+    at_best = (change.size + 2 * change.error) / measure.unit
+    has_room = change.after < _CEILING * measure.highest
+    return is_large and has_room and at_best * run.spread < _FLAT_SHARE * rise.size
 
 
 def _finding(
@@ -111,7 +132,7 @@ def _finding(
     unrewarded = [sample for sample in before if sample.reward < least] or before
     traits = in_common([s.text for s in rewarded], [s.text for s in unrewarded])
     how = "fell" if has_fallen else "stayed flat"
-    evidence = [f"the reward went {rise}, and {measure.label} {change} ({early}, and {run.late})"]
+    evidence = [f"since {early}, the reward went {rise}, and {measure.label} {change}"]
     evidence += [f"the rewarded completions {trait}" for trait in traits]
     what = "what these completions have in common" if traits else "completions like these"
     return Finding(
@@ -136,7 +157,7 @@ def _rewarded(run: RunRecords, measure: _Measure) -> list[LoggedCompletion]:
 
     def fails(sample: LoggedCompletion) -> bool:
         if name in sample.parts:
-            return sample.parts[name] < (measure.low + measure.high) / 2
+            return sample.parts[name] < measure.highest / 2
         return not run.is_right(sample)
 
     return list(filter(fails, rewarded)) or rewarded

@@ -51,6 +51,8 @@ def accuracy_change(history: History, since: str = "first") -> HeldOutChange | N
         error, centre = (high - low) / (2 * _Z), (low + high) / 2
         ends = before[_ACCURACY], after[_ACCURACY]
         return HeldOutChange(*ends, error, "accuracy", 0, int(after["step"]), True, centre)
+    if before.get("eval/rows") != after.get("eval/rows"):  # a resume changed `eval.data`
+        return None
     errors = [(e[f"{_ACCURACY}_high"] - e[f"{_ACCURACY}_low"]) / (2 * _Z) for e in (before, after)]
     return _unpaired(before, after, _ACCURACY, "accuracy", math.hypot(*errors))
 

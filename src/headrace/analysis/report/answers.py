@@ -3,18 +3,17 @@
 Only those two files of `evals/` are read, and only the rows that are shown are kept whole.
 """
 
-import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from headrace.analysis.answers import answered_steps, answers_file
 from headrace.analysis.report.completions import completion, has_completions, label, prompt
 from headrace.analysis.report.sampling import evenly_spaced
 from headrace.log import ignoring
 from headrace.telemetry.events import Record
 from headrace.telemetry.jsonl import read_jsonl
 
-_FILE = re.compile(r"step-(\d+)\.jsonl")
 # By whether a row was right before and after: the filter's name, and how many rows it shows.
 _FILTERS = {
     (True, False): ("Right to wrong", 200),
@@ -41,8 +40,7 @@ class _Evaluation(NamedTuple):
 
 def read_answers(folder: Path) -> Record | None:
     """Return the page's data on held-out answers, or None if the run saved none."""
-    matches = ((_FILE.fullmatch(path.name), path) for path in folder.glob("evals/step-*.jsonl"))
-    files = sorted((int(match[1]), path) for match, path in matches if match)
+    files = [(step, answers_file(folder, step)) for step in answered_steps(folder)]
     if not (first := _first_readable(files)):
         return None
     last = _first_readable(file for file in reversed(files) if file[0] > first.step)
