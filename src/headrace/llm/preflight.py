@@ -164,7 +164,7 @@ def _answer_check(llm: LLMConfig) -> Validator | None:
             if name == "last_number" and ambiguous_number(answer):
                 shown = shorten(repr(answer), 80)
                 return (
-                    f"{name} cannot read {shown} as one number; write a plain decimal, or use math"
+                    f"{name} would misread {shown}; write a plain decimal, or use math"
                 )
         return None
 

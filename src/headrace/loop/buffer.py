@@ -167,7 +167,7 @@ def _record_work(events: Events, worker: str, task: Task, group: Group) -> None:
     if group.usage:
         events.note("account", worker, "account", **group.usage)
     if group.error:
-        message = f"a sample could not be scored, and is left out: {group.error}"
+        message = f"a sample could not be scored: {group.error}"
         events.incident("reward_failed", message, worker)
 
 
