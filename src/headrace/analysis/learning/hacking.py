@@ -113,7 +113,7 @@ def _lagging(run: RunRecords, measure: _Measure) -> tuple[Steps, Change, Change]
 
 def _is_flat(run: RunRecords, rise: Change, change: Change, measure: _Measure) -> bool:
     """Whether a measure that could have risen surely gained far less than the reward did."""
-    is_large = rise.rose() and rise.size >= _LEAST_RISE * run.spread
+    is_large = run.has_settled and rise.rose() and rise.size >= _LEAST_RISE * run.spread
     at_best = (change.size + 2 * change.error) / measure.unit
     has_room = change.after < _CEILING * measure.highest
     return is_large and has_room and at_best * run.spread < _FLAT_SHARE * rise.size
