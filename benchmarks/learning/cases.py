@@ -65,6 +65,9 @@ PLANTED = {
         ("entropy_collapse",),
     ),
     "learning rate too high": Case(f"{TOY} learner.lr=0.1", DAMAGE, "lower learner.lr"),
+    "learning rate too high, synchronous": Case(
+        f"{TOY} learner.lr=0.03 rollout.max_staleness=0", DAMAGE, "lower learner.lr"
+    ),
     "learning rate too low": Case(f"{TOY} learner.lr=1e-7", ("no_progress",), "raise learner.lr"),
     "mismatched sampler": Case(TOY, ("sampler_mismatch",), fault=hotter_sampler),
     "Gymnasium: no reward": Case(
@@ -73,9 +76,9 @@ PLANTED = {
     "Gymnasium: learning rate too high": Case(
         "cartpole learner.lr=0.3", DAMAGE, "lower learner.lr"
     ),
-    "SmolLM2: hack": Case(f"{SMOLLM2} {rewards('wordy')}", HACK, "longer"),
+    "SmolLM2: hack": Case(f"{SMOLLM2} {rewards('wordy')} steps=12 eval.every=0", HACK, "longer"),
     "SmolLM2: learning rate too high": Case(
-        f"{SMOLLM2} learner.lr=2e-3 steps=10", DAMAGE, "lower learner.lr"
+        f"{SMOLLM2} learner.lr=2e-3 steps=10 eval.every=0", DAMAGE, "lower learner.lr"
     ),
 }
 HEALTHY = {

@@ -163,9 +163,7 @@ def _answer_check(llm: LLMConfig) -> Validator | None:
                 return f"{name} needs {builtin.needs} in {llm.answer_key!r}, not {answer!r:.60}"
             if name == "last_number" and ambiguous_number(answer):
                 shown = shorten(repr(answer), 80)
-                return (
-                    f"{name} would misread {shown}; write a plain decimal, or use math"
-                )
+                return f"{name} would misread {shown}; write a plain decimal, or use math"
         return None
 
     return problem if used else None

@@ -2,11 +2,21 @@
 
 from headrace.analysis.learning import held_out
 from headrace.analysis.learning.finding import Finding
-from headrace.analysis.learning.history import CORRECT, ENTROPY, LENGTH, REWARD, STALE_GAP
+from headrace.analysis.learning.history import (
+    CORRECT,
+    ENTROPY,
+    GROUPS,
+    LENGTH,
+    REWARD,
+    STALE_GAP,
+    TRUNCATION,
+    WITH_GRADIENT,
+)
 from headrace.analysis.learning.records import RunRecords, examples
 from headrace.analysis.learning.series import Change, Steps, number
 from headrace.analysis.learning.stability import lower_lr
 
+_BY_CHANCE = 0.02
 _HUGE_MOVE = 1.0  # nats, between one version of the policy and the next
 _FLAT = 0.05  # the most that held-out accuracy may have gained, if it is to be called flat
 
@@ -57,11 +67,28 @@ def _signs_of_damage(run: RunRecords) -> list[tuple[int, str]]:
     entropy = run.change(ENTROPY, count=1)
     if run.is_llm and entropy.after > max(2.5 * entropy.before, entropy.before + 1):
         signs.append((run.series(ENTROPY).onset(entropy), f"{ENTROPY} went {entropy}"))
+    cut = run.series(TRUNCATION).change(Steps(1, 1), Steps(2, 5))
+    if cut.size > 0.5:  # lengths that the reward draws out grow far more slowly
+        signs.append((2, f"in the first few steps, {TRUNCATION} went {cut}"))
     for metric in (STALE_GAP, "policy/approx_kl"):
         series = run.series(metric)
         if (move := series.mean(steps := series.peak(1, before=run.step + 1))) > _HUGE_MOVE:
             signs.append((steps.first, f"at {steps}, the policy had moved by {number(move)} nats"))
-    return signs
+    return signs + _lost_every_gradient(run)
+
+
+def _lost_every_gradient(run: RunRecords) -> list[tuple[int, str]]:
+    """Find rewards that were earned only until the first updates, which chance does not explain."""
+    shares = run.series(WITH_GRADIENT)
+    for last in (1, 2, 3):
+        early, rest = Steps(1, last), Steps(last + 1, run.step)
+        if shares.mean(rest) == 0 and run.series(REWARD).change(early, rest).size < 0:
+            groups = shares.mean(early) * run.series(GROUPS).mean(early) * last
+            if (last / run.step) ** groups < _BY_CHANCE:
+                return [
+                    (last + 1, f"{groups:.0f} groups gave a gradient in {early}, and none since")
+                ]
+    return []
 
 
 def _left_the_start(run: RunRecords, latest: int) -> int:
