@@ -138,6 +138,8 @@ def no_progress(run: RunRecords) -> Finding | None:
     lr, entropy = run.setting("learner.lr", 0.0), run.change(ENTROPY, run.start_lengths[-1])
     kl = run.series("policy/approx_kl").mean(run.whole)
     has_moved = (entropy.rose() or entropy.fell()) and abs(entropy.size) > abs(entropy.before) / 4
+    if has_moved and run.reward_rise(errors=1):  # it may be learning, under much noise
+        return None
     if kl > 0.1:
         evidence.append(f"each step moves the policy by {number(kl)} nats; about 0.01 is usual")
         fix = f"{lower_lr(run)}, or set gym.target_kl=0.02"

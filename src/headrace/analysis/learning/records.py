@@ -68,8 +68,11 @@ class RunRecords:
     @property
     def has_settled(self) -> bool:
         """False for a live run's first steps, in which a model often outgrows a poor start."""
-        has_ended = self.step >= self.planned_steps or self._has_failed
-        return self.step >= _SETTLING_STEPS or (has_ended and self.step >= 2)
+        return self.step >= _SETTLING_STEPS or (self.has_ended and self.step >= 2)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.step >= self.planned_steps or self._has_failed
 
     @property
     def has_had_time(self) -> bool:

@@ -12,7 +12,7 @@ from headrace.analysis.learning.series import Steps, number
 
 # Few groups give a gradient if under the first share do, and surely under the second.
 _FEW, _SURELY_FEW = 0.2, 0.35
-_MUCH_TRUNCATION = 0.3
+_MUCH_TRUNCATION, _NEARLY_ALL = 0.3, 0.85
 _RECENT_STEPS, _PATIENCE = 10, 20
 
 
@@ -21,8 +21,9 @@ def truncated(run: RunRecords) -> Finding | None:
     if not (run.has_settled and rate.after > _MUCH_TRUNCATION):
         return None
     is_learning = run.reward_rise(errors=2)
-    is_shrinking = rate.fell(1) and (run.step <= _PATIENCE or rate.after < rate.before / 2)
-    if is_learning and is_shrinking:  # the model is learning to finish in time
+    # Many models learn to finish in time, if some of their completions already do.
+    is_early = run.step < _PATIENCE and not run.has_ended and rate.after < _NEARLY_ALL
+    if is_early or (is_learning and rate.after < rate.before / 2):
         return None
     samples = run.samples(run.late)
     cut, ended = ([s for s in samples if s.is_cut is wanted] for wanted in (True, False))
@@ -91,7 +92,7 @@ def too_hard_or_easy(run: RunRecords) -> Finding | None:
     counts = f"{len(wrong)} were all wrong and {len(right)} all right"
     evidence = [f"of {len(run.groups(run.late))} groups from {run.late}, {counts}"]
     evidence += run.sudden_changes(began, [REWARD])
-    few = f"only {share:.0%} of groups give a gradient"
+    few = f"only {share:.0%} of groups give a gradient" if share else "no group gives a gradient"
     if is_easy:
         summary = f"{few}, because the model already gets the prompts right"
         fix = "use harder rows; if these completions are not right, make the reward stricter"

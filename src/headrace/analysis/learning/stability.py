@@ -3,13 +3,22 @@
 import math
 from statistics import fmean
 
+from headrace.analysis.learning import held_out
 from headrace.analysis.learning.finding import Finding
-from headrace.analysis.learning.history import ENTROPY, FRESH_GAP, REWARD, STALE_GAP, Jump
+from headrace.analysis.learning.history import (
+    ENTROPY,
+    FRESH_GAP,
+    REWARD,
+    STALE_GAP,
+    WITH_GRADIENT,
+    Jump,
+)
 from headrace.analysis.learning.records import RunRecords, examples
 from headrace.analysis.learning.series import Steps, number
 
 _COLLAPSED = 0.15  # of the entropy at the start
-_SOLVED = 0.6
+_SOLVED = 0.6  # of the completions are right
+_STILL_EXPLORING = 0.3  # of the groups give a gradient
 _HUGE_SPIKE = 30  # times the usual norm
 # In nats a token. Rounding stays well under the first two.
 _FLOAT32_GAP, _HALF_PRECISION_GAP, _STALE_GAP = 0.01, 0.1, 0.5
@@ -50,7 +59,10 @@ def _did_well(run: RunRecords) -> bool:
         return True
     if not (samples := run.samples(run.late)):  # an agent's best return is unknown
         return bool(run.reward_rise())
-    if fmean(map(run.is_right, samples)) >= _SOLVED:
+    accuracy = held_out.accuracy_change(run.history)
+    has_learnt = run.reward_rise(errors=2) or (accuracy and accuracy.rose())
+    still_explores = run.series(WITH_GRADIENT).mean(run.late) >= _STILL_EXPLORING
+    if (has_learnt and still_explores) or fmean(map(run.is_right, samples)) >= _SOLVED:
         return True
     # A reward on another scale may never reach `eval.pass_reward`, and then only it can tell.
     seen = run.samples(run.whole)

@@ -158,7 +158,7 @@ def test_a_spike_names_the_rows_of_its_step(tmp_path, norm, is_finding):
 
 def test_a_weak_model_that_its_first_update_breaks_is_not_called_too_weak(tmp_path):
     def draw(step, rng):
-        return {"reward": chance(rng, 0.2 if step == 1 else 0)}
+        return {"reward": chance(rng, 0.35 if step == 1 else 0)}
 
     (found,) = judge(write_run(tmp_path, draw, steps=11)).findings
     assert (found.kind, found.step, "lower learner.lr" in found.fix) == ("no_progress", 2, True)
