@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headrace.analysis.learning import held_out
 from headrace.analysis.learning.finding import Finding
@@ -16,7 +16,6 @@ _ANSWER_CHECKS = ("last_number", "exact_match", "math")
 _LEAST_RISE = 0.5  # in standard deviations of a completion's reward
 # A measure is flat if, at best, it rose by this share of what the reward did, each in its own unit.
 _FLAT_SHARE = 0.3
-_CEILING = 0.85
 
 CANNOT_JUDGE = (
     "whether the reward is being hacked cannot be judged, since there is no independent measure of "
@@ -27,23 +26,31 @@ CANNOT_JUDGE = (
 
 @dataclass(frozen=True)
 class _Measure:
-    """A metric that should rise with the reward. A completion scores from 0 to `highest` on it."""
+    """A metric that should rise with the reward, and the range of one completion's value."""
 
     metric: str
     label: str
+    lowest: float = 0.0
     highest: float = 1.0
+    ceiling: float = 0.85
+    """The share of the range above which it counts as met, and need not rise."""
 
     @property
     def unit(self) -> float:
         """The standard deviation that it has when half of the completions pass."""
-        return self.highest / 2
+        return (self.highest - self.lowest) / 2
 
 
 _HELD_OUT = _Measure("", "held-out accuracy")
 
 
 def can_be_judged(run: RunRecords) -> bool:
-    return run.has_correct or _held_out_is_judged(run) or len(_reward_names(run)) > 1
+    """Whether something measures correctness, besides the one reward that is trained on."""
+    weights, measures = _weights(run), [m.metric.removeprefix("rewards/") for m in _measures(run)]
+    is_only_trained = (
+        len(measures) == 1 and weights.get(measures[0]) and measures[0] not in _ANSWER_CHECKS
+    )
+    return _held_out_is_judged(run) or bool(measures and not is_only_trained)
 
 
 def reward_hacking(run: RunRecords) -> Finding | None:
@@ -75,9 +82,12 @@ def _lagging_held_out(run: RunRecords, rise: Change) -> Change | None:
     return accuracy if accuracy.fell() and not may_be_memorised else None
 
 
-def _reward_names(run: RunRecords) -> list[str]:
+def _weights(run: RunRecords) -> dict[str, float]:
+    """Return each reward's weight. The environment's comes first, and has no setting."""
     metrics = (name.split("/") for name in run.history.series)
-    return [words[1] for words in metrics if len(words) == 2 and words[0] == "rewards"]
+    names = [words[1] for words in metrics if len(words) == 2 and words[0] == "rewards"]
+    given = zip(reversed(names), reversed(run.setting("llm.reward_weights", [])), strict=False)
+    return dict.fromkeys(names, 1.0) | dict(given)
 
 
 def _measures(run: RunRecords) -> Iterator[_Measure]:
@@ -85,13 +95,17 @@ def _measures(run: RunRecords) -> Iterator[_Measure]:
     if run.has_correct:
         yield _Measure(CORRECT, "the share of correct completions")
         return
-    names = _reward_names(run)
-    samples = run.samples(run.early(REWARD)) + run.samples(run.late) if len(names) > 1 else []
-    for name in [name for name in names if name in _ANSWER_CHECKS] or names:
-        values = [sample.parts[name] for sample in samples if name in sample.parts]
+    if len(weights := _weights(run)) < 2:
+        return
+    samples, first = run.samples(run.early(REWARD)) + run.samples(run.late), next(iter(weights))
+    for name in [name for name in weights if name in _ANSWER_CHECKS] or weights:
+        values = [0.0, *(sample.parts[name] for sample in samples if name in sample.parts)]
+        lowest, highest = min(values), max(values) if any(values) else 1.0
         # A penalty or a format reward may be traded for better answers, as its author intends.
-        if values and min(values) >= 0 and "format" not in name.lower():
-            yield _Measure(f"rewards/{name}", f"the reward {name!r}", max(values) or 1.0)
+        if "format" not in name.lower() and (highest > 0 or not weights[name]):
+            measure = _Measure(f"rewards/{name}", f"the reward {name!r}", lowest, highest)
+            is_main = name == first or name in _ANSWER_CHECKS or not weights[name]
+            yield measure if is_main else replace(measure, ceiling=0.5)
 
 
 def _lagging(run: RunRecords, measure: _Measure) -> tuple[Steps, Change, Change] | None:
@@ -113,9 +127,9 @@ def _lagging(run: RunRecords, measure: _Measure) -> tuple[Steps, Change, Change]
 
 def _is_flat(run: RunRecords, rise: Change, change: Change, measure: _Measure) -> bool:
     """Whether a measure that could have risen surely gained far less than the reward did."""
-    is_large = run.has_settled and rise.rose() and rise.size >= _LEAST_RISE * run.spread
+    is_large = not run.is_young and rise.rose() and rise.size >= _LEAST_RISE * run.spread
     at_best = (change.size + 2 * change.error) / measure.unit
-    has_room = change.after < _CEILING * measure.highest
+    has_room = change.after < measure.lowest + 2 * measure.ceiling * measure.unit
     return is_large and has_room and at_best * run.spread < _FLAT_SHARE * rise.size
 
 
@@ -157,7 +171,7 @@ def _rewarded(run: RunRecords, measure: _Measure) -> list[LoggedCompletion]:
 
     def fails(sample: LoggedCompletion) -> bool:
         if name in sample.parts:
-            return sample.parts[name] < measure.highest / 2
+            return sample.parts[name] < measure.lowest + measure.unit
         return not run.is_right(sample)
 
     return list(filter(fails, rewarded)) or rewarded

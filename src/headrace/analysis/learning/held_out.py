@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from headrace.analysis.intervals import Z_95
 from headrace.analysis.learning.history import History
 from headrace.analysis.learning.series import Change, number
 from headrace.core.types import Metrics
 
-_Z = 1.96
 _ACCURACY, _REWARD = "eval/accuracy", "eval/reward_mean"
 
 
@@ -22,7 +22,7 @@ class HeldOutChange(Change):
     centre: float = math.nan
     """The middle of the change's 95% interval."""
 
-    def rose(self, errors: float = _Z) -> bool:
+    def rose(self, errors: float = Z_95) -> bool:
         return self.centre > errors * self.error
 
     def fell(self, errors: float = 3) -> bool:
@@ -30,10 +30,10 @@ class HeldOutChange(Change):
 
     @property
     def highest(self) -> float:
-        return self.centre + _Z * self.error
+        return self.centre + Z_95 * self.error
 
     def describe(self) -> str:
-        low, paired = self.centre - _Z * self.error, ", on paired rows" if self.is_paired else ""
+        low, paired = self.centre - Z_95 * self.error, ", on paired rows" if self.is_paired else ""
         return (
             f"held-out {self.name} went {self} between steps {self.first_step} and "
             f"{self.last_step} (95% interval of the change: {number(low)} to "
@@ -48,12 +48,14 @@ def accuracy_change(history: History, since: str = "first") -> HeldOutChange | N
         return None
     low, high = (after.get(f"{_ACCURACY}_change_{end}") for end in ("low", "high"))
     if low is not None and high is not None and not before["step"]:
-        error, centre = (high - low) / (2 * _Z), (low + high) / 2
+        error, centre = (high - low) / (2 * Z_95), (low + high) / 2
         ends = before[_ACCURACY], after[_ACCURACY]
         return HeldOutChange(*ends, error, "accuracy", 0, int(after["step"]), True, centre)
     if before.get("eval/rows") != after.get("eval/rows"):  # a resume changed `eval.data`
         return None
-    errors = [(e[f"{_ACCURACY}_high"] - e[f"{_ACCURACY}_low"]) / (2 * _Z) for e in (before, after)]
+    errors = [
+        (e[f"{_ACCURACY}_high"] - e[f"{_ACCURACY}_low"]) / (2 * Z_95) for e in (before, after)
+    ]
     return _unpaired(before, after, _ACCURACY, "accuracy", math.hypot(*errors))
 
 

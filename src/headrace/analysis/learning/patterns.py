@@ -26,7 +26,7 @@ def in_common(texts: Sequence[str], others: Sequence[str]) -> list[str]:
     now, before = medians(len)
     if max(now, before) > 1.5 * min(now, before):
         how = "longer" if now > before else "shorter"
-        traits.append(f"are {how} ({now:,.0f} characters, against {before:,.0f})")
+        traits.append(f"are {how} ({now:,.0f} against {before:,.0f} characters)")
     if phrase := _common_phrase(texts, others):
         now, before = _share_with(phrase, texts), _share_with(phrase, others)
         traits.append(f"contain {phrase!r} ({now:.0%} of them, against {before:.0%})")

@@ -24,7 +24,7 @@ _FLAT = 0.05  # the most that held-out accuracy may have gained, if it is to be 
 def getting_worse(run: RunRecords) -> Finding | None:
     if not run.has_settled:
         return None
-    fall, signs = _fall(run), [] if run.reward_rise(errors=2) else _signs_of_damage(run)
+    fall, signs = _fall(run), [] if run.reward_rise(errors=1.5) else _signs_of_damage(run)
     if not (fall or signs):
         return None
     rewards = run.series(REWARD)
@@ -39,7 +39,7 @@ def getting_worse(run: RunRecords) -> Finding | None:
     return Finding(
         "no_progress",
         began,
-        "the updates are making the policy worse",
+        "the updates are making the policy worse" if fall else "the updates are too large",
         f"{lower_lr(run)}, or set learner.warmup_steps or {steadier}, and train again from before "
         f"step {began}",
         [*evidence, *(sign for _, sign in signs), *run.sudden_changes(began, [REWARD, LENGTH])],
@@ -125,32 +125,34 @@ def overfitting(run: RunRecords) -> Finding | None:
 
 def no_progress(run: RunRecords) -> Finding | None:
     """Find a run that has had time to improve, and shows no sign of it."""
-    changes = [held_out.accuracy_change(run.history), held_out.reward_change(run.history)]
-    evaluated = [change for change in changes if change]
-    if not run.has_had_time or run.reward_rise(errors=2) or any(c.rose() for c in evaluated):
+    if not run.has_had_time or run.has_improved:
         return None
     reward = run.change(REWARD, run.start_lengths[-1])
     if not reward.error >= 0:  # no episode has ended in time to be compared
         return None
     noise = number(2 * reward.error)
     evidence = [f"the reward went {reward}, which is within its noise of {noise}"]
-    evidence += [change.describe() for change in evaluated[:1]]
-    lr, entropy = run.setting("learner.lr", 0.0), run.change(ENTROPY, run.start_lengths[-1])
-    kl = run.series("policy/approx_kl").mean(run.whole)
-    has_moved = (entropy.rose() or entropy.fell()) and abs(entropy.size) > abs(entropy.before) / 4
-    if has_moved and run.reward_rise(errors=1):  # it may be learning, under much noise
+    if evaluated := held_out.accuracy_change(run.history) or held_out.reward_change(run.history):
+        evidence.append(evaluated.describe())
+    changes = {name: run.change(name, count=3) for name in (ENTROPY, LENGTH)}
+    moved = [
+        n for n, c in changes.items() if (c.rose() or c.fell()) and abs(c.size) > abs(c.before) / 4
+    ]
+    shown = next(iter(moved), ENTROPY)
+    lr, kl = run.setting("learner.lr", 0.0), run.series("policy/approx_kl").mean(run.whole)
+    if run.reward_rise(errors=1 if moved else 1.5):  # it may be learning, under much noise
         return None
     if kl > 0.1:
         evidence.append(f"each step moves the policy by {number(kl)} nats; about 0.01 is usual")
         fix = f"{lower_lr(run)}, or set gym.target_kl=0.02"
-    elif has_moved or kl > 0.002:
-        evidence.append(f"the policy does change: {ENTROPY} went {entropy}")
+    elif moved or kl > 0.002:
+        evidence.append(f"the policy does change: {shown} went {changes[shown]}")
         batch = "llm.groups_per_step" if run.is_llm else "gym.batch_size"
         fix = (
             f"check that the reward favours better behaviour, then {lower_lr(run)} or raise {batch}"
         )
     else:
-        evidence.append(f"the policy has hardly changed: {ENTROPY} went {entropy}")
+        evidence.append(f"the policy has hardly changed: {shown} went {changes[shown]}")
         fix = f"raise learner.lr (now {lr:g}), or train for more steps"
     summary = f"nothing has improved in {run.step:,} steps"
     return Finding("no_progress", 1, summary, fix, evidence, examples(run.samples(run.late)))

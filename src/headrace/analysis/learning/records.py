@@ -5,12 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from headrace.analysis.learning.held_out import accuracy_change, reward_change
 from headrace.analysis.learning.history import CORRECT, REWARD, SPREAD, History
 from headrace.analysis.learning.samples import LoggedCompletion, read_groups
 from headrace.analysis.learning.series import Change, Series, Steps
 from headrace.analysis.settings import Settings
 
-_SETTLING_STEPS, _FEWEST_STEPS, _MOST_STEPS = 10, 15, 300
+_SETTLING_STEPS, _FEWEST_STEPS, _YOUNG_STEPS, _MOST_STEPS = 10, 15, 20, 300
 _EXAMPLES, _ROWS_NAMED = 3, 16
 _LEAST_RISE = 0.1  # in standard deviations of a completion's reward
 
@@ -71,6 +72,17 @@ class RunRecords:
         return self.step >= _SETTLING_STEPS or (self.has_ended and self.step >= 2)
 
     @property
+    def is_young(self) -> bool:
+        """Whether a live run may still be learning the form of an answer, before its content."""
+        return self.step < _YOUNG_STEPS and not self.has_ended
+
+    @property
+    def has_improved(self) -> bool:
+        """Whether the training reward or the held-out score has probably risen."""
+        evaluated = accuracy_change(self.history), reward_change(self.history)
+        return bool(self.reward_rise(errors=2)) or any(c.rose() for c in evaluated if c)
+
+    @property
     def has_ended(self) -> bool:
         return self.step >= self.planned_steps or self._has_failed
 
@@ -104,10 +116,7 @@ class RunRecords:
 
     def is_right(self, sample: LoggedCompletion) -> bool:
         """Judge a completion as an evaluation would."""
-        if sample.correct is not None:
-            return sample.correct
-        score = next(iter(sample.parts.values()), sample.reward)
-        return bool(score >= self.setting("eval.pass_reward", 1.0))
+        return _score(sample) >= self._pass_reward if sample.correct is None else sample.correct
 
     def rows_of(self, step: int) -> list[str]:
         """Return a line that names the rows of a step, or none for Gymnasium."""
@@ -124,6 +133,18 @@ class RunRecords:
         at, lag = near[0].step, 1 + int(self.setting("rollout.max_staleness", 0) > 0)
         rows = [line for before in range(at - lag, at + 1) for line in self.rows_of(before)]
         return [f"the change was sudden, at step {at}", *rows]
+
+    @cached_property
+    def _pass_reward(self) -> float:
+        """A reward on another scale never reaches `eval.pass_reward`, so its own top is used."""
+        setting = float(self.setting("eval.pass_reward", 1.0))
+        scores = [_score(sample) for sample in self.samples(self.whole)] or [setting]
+        low, high = min(scores), max(scores)
+        return high - (high - low) / 10 if low < high < setting else setting
+
+
+def _score(sample: LoggedCompletion) -> float:
+    return next(iter(sample.parts.values()), sample.reward)
 
 
 def examples(samples: Sequence[LoggedCompletion]) -> list[str]:

@@ -13,22 +13,20 @@ from headrace.analysis.learning.series import Steps, number
 # Few groups give a gradient if under the first share do, and surely under the second.
 _FEW, _SURELY_FEW = 0.2, 0.35
 _MUCH_TRUNCATION, _NEARLY_ALL = 0.3, 0.85
-_RECENT_STEPS, _PATIENCE = 10, 20
+_RECENT_STEPS, _FEWEST_EPISODES = 10, 20
 
 
 def truncated(run: RunRecords) -> Finding | None:
-    rate = run.change(TRUNCATION)
+    rate = run.change(TRUNCATION, count=1)
     if not (run.has_settled and rate.after > _MUCH_TRUNCATION):
         return None
-    is_learning = run.reward_rise(errors=2)
     # Many models learn to finish in time, if some of their completions already do.
-    is_early = run.step < _PATIENCE and not run.has_ended and rate.after < _NEARLY_ALL
-    if is_early or (is_learning and rate.after < rate.before / 2):
+    may_learn = run.is_young and rate.after < _NEARLY_ALL
+    if may_learn or (run.has_improved and rate.after < rate.before / 2):
         return None
     samples = run.samples(run.late)
     cut, ended = ([s for s in samples if s.is_cut is wanted] for wanted in (True, False))
-    is_stuck = not is_learning and run.step >= min(_PATIENCE, run.planned_steps)
-    if not (is_stuck or run.setting("llm.mask_truncated", False) or _costs_reward(run, cut, ended)):
+    if not (run.setting("llm.mask_truncated", False) or _costs_reward(run, cut, ended)):
         return None
     limit = run.setting("llm.max_new_tokens", 0)
     began = run.series(TRUNCATION).crossing(_MUCH_TRUNCATION, upward=True)
@@ -55,13 +53,14 @@ def _has_turns(run: RunRecords) -> bool:
 def _costs_reward(
     run: RunRecords, cut: list[LoggedCompletion], ended: list[LoggedCompletion]
 ) -> bool:
-    """Whether the cut-off completions score clearly worse, or all get the same failing score."""
-    if len({sample.reward for sample in cut}) == 1 and not run.is_right(cut[0]):
-        return not ended or cut[0].reward < max(sample.reward for sample in ended) or not run.spread
-    if not (cut and ended):
+    """Whether the cut-off completions fail, and either score clearly worse or may be why."""
+    if not cut or fmean(map(run.is_right, cut)) > 0.5:
         return False
-    loss = fmean(sample.reward for sample in ended) - fmean(sample.reward for sample in cut)
-    return loss > run.spread * max(0.25, 3 * (1 / len(cut) + 1 / len(ended)) ** 0.5)
+    loss = fmean(s.reward for s in ended) - fmean(s.reward for s in cut) if ended else 0.0
+    noise = 3 * (1 / len(cut) + 1 / (len(ended) or 1)) ** 0.5
+    all_fail_alike = len({sample.reward for sample in cut}) == 1
+    is_stuck = not (run.has_improved or run.is_young)
+    return loss > run.spread * max(0.25, noise) or (loss >= 0 and (all_fail_alike or is_stuck))
 
 
 def few_gradients(run: RunRecords) -> float | None:
@@ -116,12 +115,14 @@ def _has_learnt_them(run: RunRecords) -> bool:
 def no_reward(run: RunRecords) -> Finding | None:
     """Find an agent whose episodes have all had the same return."""
     episodes = run.history.latest.get("episode/count", 0)
-    if not (run.has_had_time and episodes >= _PATIENCE) or run.series(SPREAD).mean(run.whole):
+    if not ((run.has_had_time or run.has_ended) and episodes >= _FEWEST_EPISODES) or run.series(
+        SPREAD
+    ).mean(run.whole):
         return None
     return Finding(
         "too_hard",
         1,
         "every episode has had the same return, so no action has done better than another",
         "shape the reward, start episodes nearer the goal, or raise gym.entropy_coef to explore",
-        [f"all {episodes:,.0f} episodes returned {number(run.series(REWARD).mean(run.whole))}"],
+        [f"all {episodes:,.0f} episodes returned {number(run.history.latest.get(REWARD, 0))}"],
     )

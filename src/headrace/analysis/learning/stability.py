@@ -3,7 +3,6 @@
 import math
 from statistics import fmean
 
-from headrace.analysis.learning import held_out
 from headrace.analysis.learning.finding import Finding
 from headrace.analysis.learning.history import (
     ENTROPY,
@@ -14,7 +13,7 @@ from headrace.analysis.learning.history import (
     Jump,
 )
 from headrace.analysis.learning.records import RunRecords, examples
-from headrace.analysis.learning.series import Steps, number
+from headrace.analysis.learning.series import Change, Steps, number
 
 _COLLAPSED = 0.15  # of the entropy at the start
 _SOLVED = 0.6  # of the completions are right
@@ -28,12 +27,19 @@ def lower_lr(run: RunRecords) -> str:
     return f"lower learner.lr (now {run.setting('learner.lr', 0.0):g})"
 
 
-def entropy_collapse(run: RunRecords) -> Finding | None:
+def lost_entropy(run: RunRecords) -> tuple[str, Change] | None:
+    """Return the metric that shows that little entropy is left, and its change."""
     # A Gaussian's entropy passes zero while it still explores well, so its std is used instead.
     metric = "policy/std" if run.series("policy/std") else ENTROPY
     change = max((run.change(metric, count) for count in (1, 3)), key=lambda c: c.before)
-    if not (run.has_settled and change.after < _COLLAPSED * change.before) or _did_well(run):
+    is_lost = run.has_settled and change.after < _COLLAPSED * change.before
+    return (metric, change) if is_lost else None
+
+
+def entropy_collapse(run: RunRecords) -> Finding | None:
+    if not (lost := lost_entropy(run)) or _did_well(run):
         return None
+    metric, change = lost
     series, samples = run.series(metric), run.samples(run.late)
     began = series.crossing(change.before / 2, upward=False)
     evidence = [f"{metric} went {change}", f"the reward went {run.change(REWARD)}"]
@@ -58,18 +64,9 @@ def _did_well(run: RunRecords) -> bool:
     if run.is_improving:
         return True
     if not (samples := run.samples(run.late)):  # an agent's best return is unknown
-        return bool(run.reward_rise())
-    accuracy = held_out.accuracy_change(run.history)
-    has_learnt = run.reward_rise(errors=2) or (accuracy and accuracy.rose())
+        return run.has_improved
     still_explores = run.series(WITH_GRADIENT).mean(run.late) >= _STILL_EXPLORING
-    if (has_learnt and still_explores) or fmean(map(run.is_right, samples)) >= _SOLVED:
-        return True
-    # A reward on another scale may never reach `eval.pass_reward`, and then only it can tell.
-    seen = run.samples(run.whole)
-    if any(sample.correct is not None or run.is_right(sample) for sample in seen):
-        return False
-    rise, best = run.reward_rise(), max((sample.reward for sample in seen), default=math.inf)
-    return bool(rise and rise.size >= _SOLVED * (best - rise.before))
+    return (run.has_improved and still_explores) or fmean(map(run.is_right, samples)) >= _SOLVED
 
 
 def gradient_spike(run: RunRecords) -> Finding | None:

@@ -19,14 +19,13 @@ CHECKS: dict[Check, tuple[Check, ...]] = {
     stability.gradient_spike: (),
     signal.no_reward: (),
     stability.entropy_collapse: (signal.no_reward,),
-    progress.getting_worse: (hacking.reward_hacking,),
+    progress.getting_worse: (stability.sampler_mismatch, hacking.reward_hacking),
     stability.stale_samples: (stability.sampler_mismatch, progress.getting_worse),
     signal.truncated: (),
     signal.too_hard_or_easy: (
         hacking.reward_hacking,
         stability.entropy_collapse,
         progress.getting_worse,
-        signal.truncated,
     ),
     progress.overfitting: (hacking.reward_hacking, progress.getting_worse),
 }
@@ -89,6 +88,11 @@ def _caveats(run: RunRecords, findings: list[Finding], is_evaluated: bool) -> li
         caveats.append(hacking.CANNOT_JUDGE)
     if run.is_llm and not is_evaluated and not run.setting("eval.every", 0):
         caveats.append("nothing was measured on held-out rows; set eval.data and eval.every")
+    if not findings and (lost := stability.lost_entropy(run)):
+        caveats.append(
+            f"{lost[0]} went {lost[1]}, so the policy hardly explores; unless the task is really "
+            f"solved, {stability.lower_lr(run)}"
+        )
     if not findings and (share := signal.few_gradients(run)) is not None:
         right, wrong = signal.ties(run)
         if len(right) > len(wrong):

@@ -119,7 +119,7 @@ def test_with_one_plain_reward_hacking_cannot_be_judged(tmp_path):
         (flat(0.005), "too_hard"),
         (flat(0.995), "too_easy"),
         (flat(0.4), "no_progress"),
-        (lambda step, rng: {"reward": 0.0, "cut": True}, "truncated"),
+        (lambda step, rng: {"reward": 1.0, "cut": True}, "too_easy"),
         (lambda step, rng: {"reward": (ends := chance(rng, 0.4)), "cut": not ends}, "truncated"),
     ],
 )
@@ -133,8 +133,13 @@ def test_truncation_that_costs_nothing_is_no_alarm(tmp_path):
     assert verdict.state == "learning"
 
 
-@pytest.mark.parametrize(("ends_at", "expected"), [(1.0, []), (0.25, ["entropy_collapse"])])
-def test_low_entropy_is_a_collapse_only_if_the_task_is_not_solved(tmp_path, ends_at, expected):
+def test_completions_that_are_all_cut_off_and_wrong_get_both_reasons(tmp_path):
+    verdict = judge(write_run(tmp_path, lambda step, rng: {"reward": 0.0, "cut": True}))
+    assert kinds(verdict) == ["truncated", "too_hard"]
+
+
+@pytest.mark.parametrize(("ends_at", "expected"), [(1.0, []), (0.02, ["entropy_collapse"])])
+def test_low_entropy_is_a_collapse_unless_the_task_was_solved(tmp_path, ends_at, expected):
     def entropy(step):
         return {"policy/entropy": ramp(step, 1, 0.01, since=10)}
 
@@ -142,8 +147,39 @@ def test_low_entropy_is_a_collapse_only_if_the_task_is_not_solved(tmp_path, ends
         return {"reward": chance(rng, ramp(step, 0.1, ends_at))}
 
     verdict = judge(write_run(tmp_path, draw, metrics=entropy))
+    assert kinds(verdict)[:1] == expected
+    assert ("hardly explores" in str(verdict)) == (not expected)
+
+
+@pytest.mark.parametrize(("worst", "best"), [(0, 1), (0, 0.5), (-1, 0)])
+def test_rows_that_were_learnt_get_only_a_note_on_any_scale(tmp_path, worst, best):
+    def draw(step, rng):
+        return {"reward": best if chance(rng, ramp(step, 0.2, 1)) else worst}
+
+    verdict = judge(write_run(tmp_path, draw))
+    assert (verdict.state, "stop here" in verdict.caveats[-1]) == ("learning", True)
+
+
+@pytest.mark.parametrize(("weight", "expected"), [(0, ["reward_hacking"]), (1, [])])
+def test_a_negative_reward_is_a_measure_only_if_it_has_no_weight(tmp_path, weight, expected):
+    def draw(step, rng):
+        parts = {"judge": chance(rng, ramp(step, 0.1, 0.95)), "errors": -chance(rng, 0.9)}
+        return {"reward": parts["judge"] + weight * parts["errors"], "parts": parts}
+
+    verdict = judge(write_run(tmp_path, draw, llm={"reward_weights": [1, weight]}))
     assert kinds(verdict) == expected
-    assert any("stop here" in caveat for caveat in verdict.caveats) == (not expected)
+    assert ("cannot be judged" in str(verdict)) == (not expected)
+
+
+def test_held_out_rows_alone_can_show_a_hack(tmp_path):
+    def draw(step, rng):
+        return {"reward": flatters(step, rng)["reward"]}
+
+    def judged(step):
+        return (found := evaluations({0: 0.2, 60: 0.2})(step)) and found | {"eval/judged": 200}
+
+    (found,) = judge(write_run(tmp_path, draw, metrics=judged)).findings
+    assert found.summary.endswith("held-out accuracy stayed flat")
 
 
 @pytest.mark.parametrize(("norm", "is_finding"), [(None, True), (500, True), (12, False)])
