@@ -51,7 +51,7 @@ def learning_verdict(history: History, folder: Path) -> LearningVerdict:
     findings = list(find(run).values())
     accuracy, reward = held_out.accuracy_change(history), held_out.reward_change(history)
     # A reward that never reaches `eval.pass_reward`, or always does, makes accuracy meaningless.
-    if accuracy and not run.has_correct and accuracy.before == accuracy.after in (0, 1):
+    if accuracy and accuracy.before == accuracy.after in (0, 1) and not hacking.can_be_judged(run):
         accuracy = None
     evaluated, rise = accuracy or reward, run.reward_rise()
     evidence, caveats = _evidence(run, evaluated), _caveats(run, findings, bool(evaluated))
