@@ -36,7 +36,7 @@ OLDEST = {
 
 
 def check_job(
-    config: Config, checklist: Checklist, *, thorough: bool = False
+    config: Config, checklist: Checklist, *, thorough: bool = False, resumes: bool = False
 ) -> Callable[[Checkpoint | None], "Workload | None"]:
     """Run the workload's checks that need no torch, and return a function that builds the workload.
 
@@ -76,7 +76,7 @@ def check_job(
 
     llm = config.llm
     assert llm is not None
-    task = check_inputs(config, llm, checklist, thorough=thorough)
+    task = check_inputs(config, llm, checklist, thorough=thorough, resumes=resumes)
 
     def llm_workload(start: Checkpoint | None) -> "Workload | None":
         from headrace.llm.workload import checked_workload
@@ -119,7 +119,7 @@ def check_engine(config: Config, nodes: list[NodeInfo]) -> Iterator[Check]:
 
 def workload_of(config: Config, start: Checkpoint | None = None) -> "Workload":
     checklist = Checklist(config.checks.skip)
-    load = check_job(config, checklist)
+    load = check_job(config, checklist, resumes=bool(start and start.resumes))
     checklist.require()
     workload = load(start)
     checklist.require()

@@ -8,6 +8,11 @@ from headrace.workloads import workload_of
 
 def run_groups(config, count=1, **llm):
     llm = {"group_size": 4, "max_new_tokens": 3, "max_turns": 2} | llm
+    return finished_groups(config, count, **llm)
+
+
+def finished_groups(config, count, **llm):
+    """Return the workload, and the groups of its first `count` tasks."""
     workload = workload_of(config(llm=llm, checks={"skip": ["env", "reward"]}))
     with closing(workload.rollout_factory()()) as worker:
         worker.submit({number: workload.task(number) for number in range(count)})

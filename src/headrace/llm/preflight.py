@@ -23,6 +23,7 @@ from headrace.llm.rewards.loading import ENV, RewardPlan, Sample, plan_rewards
 from headrace.llm.types import Row
 
 _CHECKED_ROWS = 3
+_Datasets = tuple[Dataset, dict[str, Dataset]]
 
 
 @dataclass(frozen=True)
@@ -58,33 +59,39 @@ InputsFor = Callable[[bool], ValidatedInputs | None]
 
 
 def check_inputs(
-    config: Config, llm: LLMConfig, checklist: Checklist, *, thorough: bool
+    config: Config, llm: LLMConfig, checklist: Checklist, *, thorough: bool, resumes: bool
 ) -> InputsFor:
     """Check the data and the user's code now, unless that has to wait for the run's checkpoint.
 
     The checkpoint says whether the data sets are legacy ones. In a folder or on the hub, that
     decides the types that the reward is given, and so whether it passes its check.
     """
-    check = functools.partial(_check_inputs, config, llm, checklist, thorough)
+    read = functools.partial(_read_datasets, config, llm, _answer_check(llm, resumes=resumes))
+    check = functools.partial(_check_inputs, config, llm, checklist, read, thorough)
     if any(map(is_data_set, [llm.data, *config.eval.sources.values()])):
         return check
     inputs = check(False)
 
     def inputs_for(legacy: bool) -> ValidatedInputs | None:
         if inputs and legacy:
-            return ValidatedInputs(*read_datasets(config, llm, legacy=True), inputs.scoring)
+            return ValidatedInputs(*read(True), inputs.scoring)
         return inputs
 
     return inputs_for
 
 
 def _check_inputs(
-    config: Config, llm: LLMConfig, checklist: Checklist, thorough: bool, legacy: bool
+    config: Config,
+    llm: LLMConfig,
+    checklist: Checklist,
+    read: Callable[[bool], _Datasets],
+    thorough: bool,
+    legacy: bool,
 ) -> ValidatedInputs | None:
     train = None
     held_out: dict[str, Dataset] = {}
     with checklist.attempt("data"):
-        train, held_out = read_datasets(config, llm, legacy=legacy)
+        train, held_out = read(legacy)
         summary = plural(len(train), "training row")
         summary += f", and {sum(map(len, held_out.values()))} held out" if held_out else ""
         checklist.add([Check("data", "ok", summary)])
@@ -139,11 +146,11 @@ def _check_scoring(
     return None
 
 
-def read_datasets(
-    config: Config, llm: LLMConfig, *, legacy: bool
-) -> tuple[Dataset, dict[str, Dataset]]:
+def _read_datasets(
+    config: Config, llm: LLMConfig, check: Validator | None, legacy: bool
+) -> _Datasets:
     keys = Keys(llm.prompt_key, llm.answer_key)
-    read = functools.partial(read_dataset, keys=keys, check=_answer_check(llm), legacy=legacy)
+    read = functools.partial(read_dataset, keys=keys, check=check, legacy=legacy)
     held_out = {
         name: read(source, f"eval.data.{name}" if config.eval.set_names else "eval.data")
         for name, source in config.eval.sources.items()
@@ -153,15 +160,18 @@ def read_datasets(
     return read(llm.data, "llm.data"), held_out
 
 
-def _answer_check(llm: LLMConfig) -> Validator | None:
-    """Return a function that says why the built-in rewards cannot use a row's answer."""
+def _answer_check(llm: LLMConfig, *, resumes: bool) -> Validator | None:
+    """Return a function that says why the built-in rewards cannot use a row's answer.
+
+    A resumed run cannot change its rows, and an earlier release accepted more of them.
+    """
     used = {name: BUILTINS[name] for name in llm.rewards if name in list(BUILTINS)}
 
     def problem(answer: Any) -> str | None:
         for name, builtin in used.items():
             if builtin.expected(answer) is None:
                 return f"{name} needs {builtin.needs} in {llm.answer_key!r}, not {answer!r:.60}"
-            if name == "last_number" and ambiguous_number(answer):
+            if name == "last_number" and not resumes and ambiguous_number(answer):
                 shown = shorten(repr(answer), 80)
                 return f"{name} would misread {shown}; write a plain decimal, or use math"
         return None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from headrace.checkpoint.manager import folder_of
 from headrace.checkpoint.manifest import Checkpoint
+from headrace.checkpoint.rundir import is_run
 from headrace.checks import host
 from headrace.checks.check import Check, Checklist, Name, plural
 from headrace.checks.devices import check_devices
@@ -80,7 +81,7 @@ class Preflight:
         checklist.add(_trackers(config))
         # `headrace doctor`, the thorough caller, is not told where the run would be.
         checklist.add(check_working_dir(config, None if thorough else out))
-        self._load = check_job(config, checklist, thorough=thorough)
+        self._load = check_job(config, checklist, thorough=thorough, resumes=is_run(out))
         if self.plan and not checklist.having("fail") and (on_worker := worker_checks(config)):
             for node, checks in self.plan.on_other_nodes(on_worker).items():
                 checklist.add(check.on(node.name) for check in checks or [])

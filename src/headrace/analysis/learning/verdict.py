@@ -1,6 +1,5 @@
 """The learning verdict: the checks, in the order of their causes, and what to say if none fires."""
 
-import math
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -54,7 +53,10 @@ def learning_verdict(history: History, folder: Path) -> LearningVerdict:
     if accuracy and accuracy.before == accuracy.after in (0, 1) and not hacking.can_be_judged(run):
         accuracy = None
     evaluated, rise = accuracy or reward, run.reward_rise()
-    evidence, caveats = _evidence(run, evaluated), _caveats(run, findings, bool(evaluated))
+    evidence, caveats = (
+        _evidence(run, findings, evaluated),
+        _caveats(run, findings, bool(evaluated)),
+    )
     if findings:
         title = f"learning is going wrong: {findings[0].kind.replace('_', ' ')}"
         return LearningVerdict("problem", title, evidence, findings, caveats)
@@ -66,7 +68,9 @@ def learning_verdict(history: History, folder: Path) -> LearningVerdict:
     return LearningVerdict("unclear", title, evidence, caveats=caveats)
 
 
-def _evidence(run: RunRecords, evaluated: held_out.HeldOutChange | None) -> list[str]:
+def _evidence(
+    run: RunRecords, findings: list[Finding], evaluated: held_out.HeldOutChange | None
+) -> list[str]:
     lines = [evaluated.describe()] if evaluated else []
     rise, counts = run.reward_rise(), run.start_lengths
     count = next((count for count in counts if run.change(REWARD, count) == rise), counts[-1])
@@ -76,7 +80,8 @@ def _evidence(run: RunRecords, evaluated: held_out.HeldOutChange | None) -> list
             noise = "beyond" if change.rose() or change.fell() else "within"
             when = f"{run.early(metric, count)}, and {run.late}"
             lines.append(f"{label} went {change} ({when}), which is {noise} its noise")
-    spikes = [spike for spike in run.history.spikes if math.isfinite(spike.value)]
+    is_reported = any(finding.kind == "gradient_spike" for finding in findings)
+    spikes = [] if is_reported else run.history.spikes
     for jump in [*spikes[:1], *run.history.jumps[:2]]:
         lines.append("; ".join([stability.describe_jump(jump), *run.rows_of(jump.step)]))
     return lines

@@ -64,18 +64,8 @@ def test_collecting_unfinished_episodes_submits_no_work(config, tmp_path, monkey
     assert submitted == []
 
 
-def finished_groups(config, count, **llm):
-    workload = workload_of(config(llm=llm, checks={"skip": ["env", "reward"]}))
-    with closing(workload.rollout_factory()()) as worker:
-        worker.submit({number: workload.task(number) for number in range(count)})
-        groups = []
-        while worker.busy:
-            groups += worker.advance()
-    return groups
-
-
 def test_each_turn_keeps_its_own_reward(config):
-    (group,) = finished_groups(config, 1, env=f"{TASKS}:Endless", reward=[], max_turns=3)
+    _, (group,) = finished_groups(config, 1, env=f"{TASKS}:Endless", reward=[], max_turns=3)
     for trajectory in group.payload:
         assert [int(turn.reward) for turn in trajectory.turns] == [
             len(turn.text) for turn in trajectory.turns
@@ -89,12 +79,12 @@ def test_it_works_on_a_thread_that_already_runs_an_event_loop(config):
 
     async def cell():
         task = asyncio.current_task()
-        groups = finished_groups(config, 2)
+        _, groups = finished_groups(config, 2)
         await asyncio.sleep(0)
         assert asyncio.current_task() is task
         return groups
 
-    rewards = [group.rewards for group in finished_groups(config, 2)]
+    rewards = [group.rewards for group in finished_groups(config, 2)[1]]
     assert [group.rewards for group in asyncio.run(cell())] == rewards
 
 
@@ -102,7 +92,7 @@ def test_a_reward_in_this_process_may_run_its_own_event_loop(config):
     def reward(completion, row):
         return asyncio.run(asyncio.sleep(0, result=0.5))
 
-    (group,) = finished_groups(config, 1, reward=reward)
+    _, (group,) = finished_groups(config, 1, reward=reward)
     assert set(group.rewards) == {0.5}
 
 
