@@ -8,6 +8,7 @@ from contextlib import closing
 
 import pytest
 
+from groups import finished_groups
 from headrace import InputError
 from headrace.workloads import workload_of
 from paths import SUPPORT
