@@ -46,11 +46,10 @@ _HELD_OUT = _Measure("", "held-out accuracy")
 
 def can_be_judged(run: RunRecords) -> bool:
     """Whether something measures correctness, besides the one reward that is trained on."""
-    weights, measures = _weights(run), [m.metric.removeprefix("rewards/") for m in _measures(run)]
-    is_only_trained = (
-        len(measures) == 1 and weights.get(measures[0]) and measures[0] not in _ANSWER_CHECKS
-    )
-    return _held_out_is_judged(run) or bool(measures and not is_only_trained)
+    names = [measure.metric.removeprefix("rewards/") for measure in _measures(run)]
+    weights = _weights(run)
+    is_independent = any(name in _ANSWER_CHECKS or not weights.get(name) for name in names)
+    return is_independent or len(names) > 1 or _held_out_is_judged(run)
 
 
 def reward_hacking(run: RunRecords) -> Finding | None:

@@ -30,7 +30,7 @@ def truncated(run: RunRecords) -> Finding | None:
         return None
     limit = run.setting("llm.max_new_tokens", 0)
     began = run.series(TRUNCATION).crossing(_MUCH_TRUNCATION, upward=True)
-    evidence = [f"{rate.before:.0%} were cut off at the start"]
+    evidence = [f"{rate.before:.0%} were cut off at the start"] if rate.before >= 0 else []
     if cut and ended:
         scores = (number(fmean(sample.reward for sample in part)) for part in (cut, ended))
         evidence.append("those that are cut off score {}, and the others {}".format(*scores))

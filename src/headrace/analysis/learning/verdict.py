@@ -53,16 +53,14 @@ def learning_verdict(history: History, folder: Path) -> LearningVerdict:
     if accuracy and accuracy.before == accuracy.after in (0, 1) and not hacking.can_be_judged(run):
         accuracy = None
     evaluated, rise = accuracy or reward, run.reward_rise()
-    evidence, caveats = (
-        _evidence(run, findings, evaluated),
-        _caveats(run, findings, bool(evaluated)),
-    )
+    evidence = _evidence(run, findings, evaluated)
+    caveats = _caveats(run, findings, is_evaluated=bool(evaluated))
     if findings:
         title = f"learning is going wrong: {findings[0].kind.replace('_', ' ')}"
         return LearningVerdict("problem", title, evidence, findings, caveats)
     if (evaluated and evaluated.rose()) or (rise and not accuracy):
         return LearningVerdict("learning", "this run is learning", evidence, caveats=caveats)
-    title = "it is too early to say whether this run is learning"
+    title = "it is not clear yet whether this run is learning"
     if rise:
         title = "the training reward has risen, but held-out accuracy is still within its noise"
     return LearningVerdict("unclear", title, evidence, caveats=caveats)
@@ -87,7 +85,7 @@ def _evidence(
     return lines
 
 
-def _caveats(run: RunRecords, findings: list[Finding], is_evaluated: bool) -> list[str]:
+def _caveats(run: RunRecords, findings: list[Finding], *, is_evaluated: bool) -> list[str]:
     caveats = []
     if run.is_llm and not hacking.can_be_judged(run):
         caveats.append(hacking.CANNOT_JUDGE)
