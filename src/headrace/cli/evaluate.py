@@ -48,7 +48,9 @@ def evaluate(
     rows = [("checkpoint", str(checkpoint or "none: the weights before training"))]
     for name, value in metrics.items():
         label = name.removeprefix("eval/").replace("_", " ")
-        if f"{name}_low" in metrics:
+        if name.startswith("eval/reward_mean"):  # scripts read this line as a bare number
+            rows.append((label, f"{value:g}"))
+        elif f"{name}_low" in metrics:
             rows.append((label, estimate(metrics, name)))
         elif not name.endswith(("_low", "_high")) or name.rpartition("_")[0] not in metrics:
             rows.append((label, f"{value:g}"))

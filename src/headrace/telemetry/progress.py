@@ -121,7 +121,7 @@ def held_out_summary(metrics: Metrics) -> dict[str, str]:
     """Word an evaluation's main results, by their labels."""
     rows = {}
     if "eval/reward_mean" in metrics:
-        rows["held-out reward"] = estimate(metrics, "eval/reward_mean")
+        rows["held-out reward"] = f"{metrics['eval/reward_mean']:.3f}"
     for prefix in (name.removesuffix("accuracy") for name in metrics if _ACCURACY.fullmatch(name)):
         parts = [estimate(metrics, f"{prefix}accuracy")]
         if (change := f"{prefix}accuracy_change") in metrics:

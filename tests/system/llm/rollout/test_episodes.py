@@ -45,7 +45,7 @@ def test_a_real_skyrl_gym_environment_runs_unchanged(config, tmp_path):
     server = EnvServer(plan_episodes(settings.llm, for_other_processes=False))
     server(EnvRequest(0, row))
     reply = server(EnvRequest(0, message={"role": "assistant", "content": "#### 2"}))
-    assert (reply.reward, reply.done) == (1, True)
+    assert (reply.reward.score, reply.done) == (1, True)
 
 
 def test_an_environment_that_crashes_loses_only_episodes_and_is_found_before_a_run(
