@@ -1,12 +1,11 @@
 """A kept step as a replay reads it, and what the replay finds."""
 
 import math
-import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from headrace.log import ignoring
+from headrace.analysis.settings import read_settings
 
 MOST_SHOWN = 10
 """The number of tokens or transitions that a result lists."""
@@ -27,13 +26,10 @@ class KeptStep:
         """Return these keys of each of the batch's groups, as `groups.jsonl` has them."""
         return [{key: group[key] for key in keys} for group in self.manifest["groups"]]
 
-    def current_setting(self, section: str, key: str) -> str | None:
+    def current_setting(self, name: str) -> str | None:
         """Read a setting from the run's `config.toml`, which knows where a file has moved to."""
-        with ignoring(OSError, ValueError, KeyError, because="the step has the value of its time"):
-            return str(
-                tomllib.loads((self.run / "config.toml").read_text("utf-8-sig"))[section][key]
-            )
-        return None
+        value = read_settings(self.run).get(name)
+        return None if value is None else str(value)
 
 
 class Explanation(NamedTuple):

@@ -71,7 +71,7 @@ def replay_llm(kept: KeptStep) -> Attribution:
 
 def _base_model(kept: KeptStep, name: str) -> str:
     """Return the model under a kept adapter, whose folder may have moved since."""
-    for candidate in filter(None, [name, kept.current_setting("llm", "model")]):
+    for candidate in filter(None, [name, kept.current_setting("llm.model")]):
         if not ModelSource(candidate).is_folder or Path(candidate).exists():
             return candidate
     raise InputError(

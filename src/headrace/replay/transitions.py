@@ -144,7 +144,7 @@ def replay_ppo(kept: KeptStep) -> Attribution:
 def _model_spec(kept: KeptStep) -> ModelSpec:
     """Describe the network. The user's own is loaded from where the run's settings now name it."""
     model = json.loads((kept.folder / "policy.json").read_bytes())["model"]
-    model = model and (kept.current_setting("gym", "model") or model)
+    model = model and (kept.current_setting("gym.model") or model)
     if model and model.startswith(OBJECT):
         raise InputError(
             f"the network {model.removeprefix(OBJECT)} was a Python object, and is recorded by "

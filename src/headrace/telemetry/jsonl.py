@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from headrace.diagnose.redact import hide_remembered, remembered
 from headrace.log import ignoring, logger
@@ -18,6 +18,11 @@ def finite(record: Mapping[str, Any]) -> dict[str, Any]:
         key: None if isinstance(value, float) and not math.isfinite(value) else value
         for key, value in record.items()
     }
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    """Return whether a stored value is a finite number that can be summed without overflow."""
+    return isinstance(value, int | float) and abs(value) < 1e100
 
 
 def without_secrets(value: Any) -> Any:

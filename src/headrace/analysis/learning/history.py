@@ -9,6 +9,7 @@ from typing import Any
 from headrace.analysis.learning.series import Series
 from headrace.core.spikes import SpikeDetector
 from headrace.core.types import Metrics, with_gradient
+from headrace.telemetry.jsonl import is_number
 
 REWARD, SPREAD, CORRECT = "reward/mean", "reward/std", "reward/correct"
 ENTROPY, TRUNCATION = "policy/entropy", "completion/truncation_rate"
@@ -20,7 +21,6 @@ _PLAIN = (SPREAD, ENTROPY, TRUNCATION, LENGTH, "policy/std", "policy/approx_kl",
 _WATCHED_FOR_JUMPS = (REWARD, LENGTH, ENTROPY)
 _RECENT_STEPS, _FEWEST_STEPS = 20, 8
 _MOST_EVENTS = 20
-_LARGEST = 1e100  # so that squares stay finite
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,7 @@ class History:
         self._recent = {name: deque[float](maxlen=_RECENT_STEPS) for name in _WATCHED_FOR_JUMPS}
 
     def add(self, line: Mapping[str, Any]) -> None:
-        metrics = {
-            k: v for k, v in line.items() if isinstance(v, int | float) and abs(v) < _LARGEST
-        }
+        metrics = {name: value for name, value in line.items() if is_number(value)}
         if "step" not in metrics or metrics["step"] < self.step:  # the file was edited
             return
         if "eval/reward_mean" in metrics:

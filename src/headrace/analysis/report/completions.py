@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from headrace.analysis.report.curves import is_number
 from headrace.analysis.report.sampling import EvenSample
 from headrace.diagnose.failure import shorten
 from headrace.telemetry.events import Record
-from headrace.telemetry.jsonl import read_jsonl
+from headrace.telemetry.jsonl import is_number, read_jsonl
 
 _MOST_GROUPS, _MOST_COMPLETIONS = 300, 8
 _LONGEST_TEXT, _LONGEST_LABEL = 3000, 500

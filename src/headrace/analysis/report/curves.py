@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeGuard
 
 from headrace.core.types import with_gradient
 from headrace.telemetry.events import Record
+from headrace.telemetry.jsonl import is_number
 
 WITH_GRADIENT = "groups/with_gradient"
 """A curve that is derived from the counts of groups, and is not itself a metric."""
@@ -27,11 +27,6 @@ _NAMED = re.compile(
     re.DOTALL,
 )
 _MOST_NAMES = 12  # of each of those three kinds
-
-
-def is_number(value: object) -> TypeGuard[float]:
-    """Return whether a stored value is a finite number that can be summed without overflow."""
-    return isinstance(value, int | float) and abs(value) < 1e100
 
 
 @dataclass(slots=True)

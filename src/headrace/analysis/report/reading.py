@@ -12,7 +12,7 @@ from headrace.analysis.learning.finding import LearningVerdict
 from headrace.analysis.learning.history import History
 from headrace.analysis.learning.verdict import learning_verdict
 from headrace.analysis.profile import Profile
-from headrace.analysis.report.curves import Curves, is_number
+from headrace.analysis.report.curves import Curves
 from headrace.analysis.report.sampling import EvenSample
 from headrace.analysis.verdict import Verdict, speed_verdict
 from headrace.diagnose.failure import Failure
@@ -20,7 +20,7 @@ from headrace.errors import InputError
 from headrace.formats import require_known
 from headrace.log import ignoring, logger
 from headrace.telemetry.events import Record
-from headrace.telemetry.jsonl import read_jsonl
+from headrace.telemetry.jsonl import is_number, read_jsonl
 
 
 @dataclass(frozen=True)
