@@ -13,11 +13,14 @@ from pydantic import (
     model_validator,
 )
 
+from headrace.config.judge import JudgeConfig
 from headrace.config.objects import Arguments, Code, Codes, listed
 from headrace.config.section import Location, Names, Section, Text
 from headrace.errors import suggest
 
 NATIVE_MAX_NUM_SEQS = 256
+_AGENTS = ("agent", "agent_command")
+_AGENT_MAX_TURNS = 64
 _NATIVE_ARGS = ("kv_cache_memory_bytes", "max_num_seqs")
 
 
@@ -125,8 +128,15 @@ class LLMConfig(Section):
     """The functions that the model may call. Each is `calculator`, `file.py:function` or a Python
     callable.
     """
+    agent: Code | None = None
+    """Your own agent, as `file.py:function` or a Python callable. It takes a row and an endpoint,
+    and calls the model through OpenAI's or Anthropic's API.
+    """
+    agent_command: list[Text] = Field(default_factory=list)
+    """An agent that is a separate program: the command and its arguments."""
     max_turns: int = Field(8, ge=1)
-    """The most replies that the model may give in one episode."""
+    """The most replies that the model may give in one episode. With an agent, it is 64 unless set.
+    """
     max_episode_tokens: int = Field(4096, ge=2)
     """The most tokens in a conversation, including its prompt. The model's context length may lower
     this.
@@ -238,6 +248,7 @@ class LLMConfig(Section):
     recomputing it.
     """
     engine_args: EngineArgs = Field(default_factory=EngineArgs)
+    judge: JudgeConfig = Field(default_factory=JudgeConfig)
 
     @property
     def rewards(self) -> list[Any]:
@@ -245,7 +256,17 @@ class LLMConfig(Section):
 
     @property
     def has_turns(self) -> bool:
-        return bool(self.env or self.tools)
+        return bool(self.env or self.tools) or self.has_agent
+
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.agent or self.agent_command)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _agents_make_more_calls(cls, settings: Any) -> Any:
+        has_agent = isinstance(settings, dict) and any(map(settings.get, _AGENTS))
+        return {"max_turns": _AGENT_MAX_TURNS} | settings if has_agent else settings
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -271,12 +292,18 @@ class LLMConfig(Section):
 
     @model_validator(mode="after")
     def _something_gives_a_reward(self) -> Self:
-        if not (self.reward or self.env):
-            raise ValueError("reward is required, unless an env gives one; pass llm.reward=...")
+        if not (self.reward or self.env or self.has_agent):
+            raise ValueError(
+                "reward is required, unless an env or agent gives one; pass llm.reward=..."
+            )
         if self.reward_weights and len(self.reward_weights) != len(self.rewards):
             raise ValueError(f"reward_weights needs {len(self.rewards)} numbers, one per reward")
         if self.env and self.tools:
             raise ValueError("set env or tools, not both: an environment runs its own tools")
+        if len(given := [name for name in (*_AGENTS, "env", "tools") if getattr(self, name)]) > 1:
+            raise ValueError(
+                f"set {given[0]} or {given[1]}, not both: an agent runs its own episode"
+            )
         return self
 
     @model_validator(mode="after")

@@ -32,7 +32,16 @@ _SETTING_OR_TABLE = re.compile(r"\s*(?:\[[\w. ]*$|[\w.-]+: )")
 _LONE_BACKSLASH = re.compile(r'\s*"(?:[^"\\]|\\\\)*\\[^\\"]')
 # tomllib takes quadratic time and memory over the parts of a dotted key.
 _ENDLESS_KEY = re.compile(r"""(?<![\w"'. -]) *+(?:[\w"'-]++ *+\. *+){500,}+[\w"'-]++ *+[=\]]""")
-CODE = ("llm.reward", "llm.env", "llm.tools", "llm.advantage", "llm.loss", "gym.env", "gym.model")
+CODE = (
+    "llm.reward",
+    "llm.env",
+    "llm.tools",
+    "llm.agent",
+    "llm.advantage",
+    "llm.loss",
+    "gym.env",
+    "gym.model",
+)
 """The settings that may name the user's code."""
 _PATHS = ("llm.model", "llm.data", "eval.data", "checkpoint.dir", "checkpoint.init_from")
 

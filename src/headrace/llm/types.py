@@ -31,6 +31,8 @@ class Request:
     seed: tuple[int, ...]
     top_p: float = 1.0
     top_k: int = 0
+    stop: tuple[str, ...] = ()
+    """Strings that end its completions, besides the run's own."""
 
 
 @dataclass
@@ -84,6 +86,8 @@ class Turn:
     """The environment's reward for this turn."""
     arrays: dict[str, Sequence[float]] = field(default_factory=dict)
     """Named values, one for each completion token. They reach the loss as `LossInputs.arrays`."""
+    is_malformed: bool = False
+    """Whether the model began a tool call that could not be parsed."""
 
 
 @dataclass
@@ -102,6 +106,8 @@ class Trajectory:
     """The weighted sum of the scores, or None if one of them failed."""
     advantage: float | None = None
     """Set by the algorithm. None leaves the episode out of the loss and of its denominator."""
+    answer: str | None = None
+    """The text to score, where that is not the last turn's as it was sampled."""
 
     @property
     def length(self) -> int:
@@ -110,4 +116,16 @@ class Trajectory:
 
     @property
     def last_text(self) -> str:
+        if self.answer is not None:
+            return self.answer
         return self.turns[-1].text if self.turns else ""
+
+    @property
+    def has_failed(self) -> bool:
+        return any(isinstance(score, Cause) for score in self.scores.values())
+
+    def add_turn(self, turn: Turn) -> None:
+        self.turns.append(turn)
+        self.messages.append({"role": "assistant", "content": turn.text})
+        if self.finish_reason != "length":
+            self.finish_reason = turn.completion.finish_reason

@@ -30,7 +30,8 @@ from headrace.llm.model.loading import ModelSource, compute_dtype
 from headrace.llm.model.lora import add_adapter
 from headrace.llm.model.parts import Model
 from headrace.llm.preflight import ScoringSpec
-from headrace.llm.rollout.episode import EpisodeRunner, OpenGroup
+from headrace.llm.rollout.episode import EpisodeRunner
+from headrace.llm.rollout.group import OpenGroup
 from headrace.llm.rollout.records import GroupRecorder
 from headrace.llm.types import Completion, PromptTask, Request, Trajectory, Turn
 from headrace.runtime.devices import pick_device
@@ -114,7 +115,8 @@ class LLMRolloutWorker:
             self._loop.wait(_WAIT_S)
             heartbeat.beat()  # each call to the sandbox has its own deadline
             seconds = clock.now() - began
-            self._wait_times["environment" if self._runner.env_calls else "reward"] += seconds
+            envs = self._runner.envs
+            self._wait_times["environment" if envs and envs.waiting else "reward"] += seconds
             self._wait_times["idle"] += seconds
         self._loop.step()
         finished, self._finished = self._finished, {}
@@ -122,8 +124,8 @@ class LLMRolloutWorker:
 
     def pop_wait_times(self) -> dict[str, float]:
         waits, self._wait_times = self._wait_times, defaultdict(float)
-        for pool in [self._runner.reward_pool, *self._runner.env_pools]:
-            state = "reward" if pool is self._runner.reward_pool else "environment"
+        for pool in self._runner.pools:
+            state = "reward" if pool is self._runner.scorer.pool else "environment"
             waits[state] += pool.seconds_in_place
             pool.seconds_in_place = 0
         return dict(waits)
@@ -159,7 +161,7 @@ class LLMRolloutWorker:
             count = group.task.request.samples
             episodes = [self._runner.run(group, index, self._generate) for index in range(count)]
             trajectories = await asyncio.gather(*episodes)
-            await self._runner.score_together(group, trajectories, self._version)
+            await self._runner.scorer.score_together(group, trajectories, self._version)
             result = await self._score(group, trajectories)
         else:
             turn = await self._generate(group, group.task.request, 0)
@@ -214,7 +216,7 @@ class LLMRolloutWorker:
                 has_signal = self._algorithm.has_signal(trajectories)
                 outcome = Outcome.GRADIENT if has_signal else Outcome.ZERO_VARIANCE
         versions = [t.turns[0].completion.versions[0] for t in trajectories if t.turns]
-        pools = [self._runner.reward_pool, *self._runner.env_pools[:1]]
+        pools = self._runner.pools[:2]
         return Group(
             id=group.id,
             outcome=outcome,

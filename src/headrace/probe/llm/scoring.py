@@ -14,7 +14,8 @@ from headrace.llm.engines.protocol import StopConditions
 from headrace.llm.limits import valid_text
 from headrace.llm.model.loading import ModelInfo
 from headrace.llm.preflight import ScoringSpec
-from headrace.llm.rollout.episode import EpisodeRunner, OpenGroup
+from headrace.llm.rollout.episode import EpisodeRunner
+from headrace.llm.rollout.group import OpenGroup
 from headrace.llm.types import Completion, Request, Trajectory, Turn
 from headrace.probe.llm.sampling import Sampled
 
@@ -81,7 +82,7 @@ class Scorer:
         if not self._rewards.specs.keys() <= episode.scores.keys():
             # A reward that takes a whole group may compare its members, so it gets a second one.
             others = [replace(t, scores={}) for t in group.payload if t.reward is not None]
-            await self._runner.score_together(opened, [episode, *others[:1]], step=0)
+            await self._runner.scorer.score_together(opened, [episode, *others[:1]], step=0)
         total = self._rewards.total(episode.scores)
         episode.reward = None if isinstance(total, Cause) else total
         return episode

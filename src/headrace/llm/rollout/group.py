@@ -1,0 +1,45 @@
+"""The state of a group whose episodes are running, and the ways in which they wait.
+
+An episode never submits work from a `finally` block. The garbage collector runs those too, perhaps
+inside another executor's `submit`, and that deadlocks because all executors share one lock.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from headrace.llm.rollout.event_loop import SteppedLoop
+from headrace.llm.types import PromptTask, Request, Turn
+from headrace.sandbox.pool import ProcessPool
+
+
+@dataclass
+class OpenGroup:
+    """A group whose episodes are running, and the time that they have used."""
+
+    id: int
+    task: PromptTask
+    version: int
+    requests: dict[int, int] = field(default_factory=dict)
+    """The engine's id for each unfinished request, by the `id()` of the `Request`."""
+    began: float = field(default_factory=time.time)
+    last_completion_at: float = field(default_factory=time.time)
+    latency: float = 0.0
+    """The seconds of the engine's steps in which the group had a request."""
+    engine_share: float = 0.0
+    """The group's part of those seconds, which are split evenly among the groups in a step."""
+    call_times: list[tuple[float, float]] = field(default_factory=list)
+    """The wall and CPU seconds of each call to a sandbox process."""
+    future: asyncio.Task[None] = field(init=False)
+
+
+Generate = Callable[[OpenGroup, Request, int], Coroutine[Any, Any, Turn]]
+"""`await generate(group, request, index)` gives the request's `index`th sample."""
+
+
+async def call(loop: SteppedLoop, group: OpenGroup, pool: ProcessPool, request: Any) -> Any:
+    """Await a sandbox's answer, and count its time as the group's."""
+    future = await loop.defer(lambda: pool.submit(request, group.call_times))
+    return future.result() if future.done() else await asyncio.wrap_future(future)
