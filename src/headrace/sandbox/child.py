@@ -6,16 +6,22 @@ child may send bytes, which are the answer to use after a timeout (see `giving_u
 
 Requests run on the main thread, where users' code may set signal handlers. When one takes too long,
 the parent asks for the child's stack, and kills it.
+
+If the parent asks for it, the child instead answers many requests at once (see `dispatcher.py`).
 """
 
 import faulthandler
+import mmap
 import os
 import pickle
 import sys
+import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import cloudpickle
@@ -23,6 +29,7 @@ import cloudpickle
 from headrace.errors import InputError
 from headrace.posix import STACK_SIGNAL, after_fork, die_with_parent, dump_stacks_on
 from headrace.sandbox.code_upload import unpacked
+from headrace.sandbox.dispatcher import Dispatcher
 from headrace.sandbox.user_code import keep_snapshots_in
 from headrace.watchdog.stacks import answer_stack_requests
 
@@ -34,19 +41,21 @@ class Service:
     what: str
     """Its name in a sentence, such as "the reward"."""
     setting: str
-    make: Callable[[], Callable[[Any], Any]]
+    make: Callable[[], Any]
     """Loads the code, and returns the function that answers requests. Warnings quote a request's
-    `str`."""
+    `str`. For a `SharedProcess`, it returns an object with `async def answer(request)`."""
 
 
 @dataclass(frozen=True)
 class _Parent:
     replies: BinaryIO
     stack_descriptor: int
+    sending: threading.Lock = field(default_factory=threading.Lock)
 
     def send(self, value: object) -> None:
-        pickle.dump(value, self.replies)
-        self.replies.flush()
+        with self.sending:
+            pickle.dump(value, self.replies)
+            self.replies.flush()
 
     def exit_after(self, seconds: float) -> None:
         # This timer needs no interpreter lock, so it also ends a call that is stuck in C.
@@ -96,7 +105,7 @@ def serve() -> None:
     # The parent sees our death as the end of this pipe, so a fork must not hold it open.
     after_fork(replies.close)
 
-    sys.path[:], code, make, stack_file, last_stack = pickle.load(requests)
+    sys.path[:], code, make, stack_file, last_stack, running_file = pickle.load(requests)
     _parent = _Parent(replies, os.open(last_stack, os.O_WRONLY | os.O_APPEND))
     faulthandler.enable(_parent.stack_descriptor)
     answer_stack_requests(stack_file)
@@ -110,12 +119,33 @@ def serve() -> None:
             _parent.send(error)
             return
         _parent.send(_cpu_seconds())
+        if running_file:
+            _dispatch(answer, requests, _parent, running_file)
+            return
         while requests.peek(1):
             request = pickle.load(requests)
             before = _cpu_seconds()
             result = answer(request)
             faulthandler.cancel_dump_traceback_later()
             _parent.send((result, _cpu_seconds() - before))
+
+
+def _dispatch(service: Any, orders: BinaryIO, parent: _Parent, running_file: Path) -> None:
+    def read() -> None:
+        try:
+            while True:
+                dispatcher.handle(pickle.load(orders))
+        except EOFError:
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    with running_file.open("r+b") as file:
+        running_id = mmap.mmap(file.fileno(), 0)
+    dispatcher = Dispatcher(service.answer, parent.send, _cpu_seconds, running_id)
+    threading.Thread(target=read, name="orders", daemon=True).start()
+    dispatcher.run()
 
 
 def _cpu_seconds() -> float:

@@ -33,6 +33,7 @@ from headrace.log import ignoring
 from headrace.posix import kill_session
 from headrace.sandbox.child import Service, pickled_calls
 from headrace.sandbox.code_upload import CodeBundle, current_bundle
+from headrace.sandbox.dispatcher import JOB_ID, Order, Report
 from headrace.sandbox.snapshot import own_path
 from headrace.watchdog import heartbeat, stacks
 from headrace.watchdog.state import Deadline
@@ -51,8 +52,9 @@ class NotPicklable(Exception):  # noqa: N818
 
 
 class Subprocess:
-    """One child process. It answers one request at a time, and is not reused after a failure.
+    """One child process. It is not reused after a failure.
 
+    It answers one `call` at a time, or if it was loaded as `concurrent`, takes orders by `send`.
     A `preflight` child runs alone and unseen: its output is discarded, and breakpoints do nothing.
     """
 
@@ -64,6 +66,7 @@ class Subprocess:
         self._folder = Path(tempfile.mkdtemp(prefix="headrace-sandbox-"))
         self.stack_file, self._last_stack = self._folder / "requested", self._folder / "last"
         self._last_stack.touch()
+        self._running_file = self._folder / "running"
         # A pool's children run beside the engine, so they keep to one thread by default.
         one_thread = {"OMP_NUM_THREADS": "1", **os.environ}
         self._process = subprocess.Popen(
@@ -80,9 +83,11 @@ class Subprocess:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def load(self, code: CodeBundle) -> float:
+    def load(self, code: CodeBundle, *, concurrent: bool = False) -> float:
         """Load the service from `code`, and return the CPU seconds that the child took to start."""
-        files = self.stack_file, self._last_stack
+        if concurrent:
+            self._running_file.write_bytes(JOB_ID.pack(0))
+        files = self.stack_file, self._last_stack, concurrent and self._running_file
         greeting = own_path(), code, self._service.make, *files
         reply = self._exchange(greeting, max(self._timeout_s, _SHORTEST_LOAD_TIMEOUT_S))
         if isinstance(reply, Cause):
@@ -95,6 +100,29 @@ class Subprocess:
         """Return the answer, or the `Cause` of the child's end, and the CPU seconds taken."""
         reply = self._exchange(request, self._timeout_s, warn)
         return reply if isinstance(reply, tuple) else (reply, 0)
+
+    def send(self, order: Order) -> None:
+        assert self._process.stdin is not None
+        pickled = pickle.dumps(order)
+        with ignoring(OSError, ValueError, because="`receive` notices the child's end"):
+            self._process.stdin.write(pickled)
+            self._process.stdin.flush()
+
+    def receive(self) -> Report | None:
+        """Wait for the next report. None means that the child has ended."""
+        assert self._process.stdout is not None
+        with ignoring(EOFError, OSError, pickle.UnpicklingError, because="the child has ended"):
+            report: Report = pickle.load(self._process.stdout)
+            return report
+        return None
+
+    def running_job(self) -> int:
+        """The id of the job that a concurrent child's event loop is running, or 0."""
+        return int(JOB_ID.unpack(self._running_file.read_bytes())[0])
+
+    def note_stack(self) -> None:
+        """Keep the child's stack, for the cause of its death."""
+        self._stuck_in = stacks.ask_for_stack(self.pid, self.stack_file)
 
     def kill(self) -> None:
         if self._process.returncode is None:
@@ -118,7 +146,7 @@ class Subprocess:
                 warn()
             left_s = timeout_s - self._warn_s if self._warn_s < timeout_s else timeout_s
             if not clock.wait(answered, left_s):
-                self._stuck_in = stacks.ask_for_stack(self.pid, self.stack_file)
+                self.note_stack()
                 if not answered.is_set():
                     killed.set()
                     self.kill()
@@ -137,6 +165,13 @@ class Subprocess:
 
     def _outcome_of_death(self, timeout_s: float, *, killed: bool) -> Cause | bytes:
         """Why the child ended, or after a timeout the answer that it gave to `giving_up`."""
+        cause = self.cause_of_death()
+        if not (killed or self._last_stack.read_bytes().startswith(b"Timeout")):
+            return cause
+        message = f"{self._service.what} did not return in {timeout_s:g} s"
+        return self._fallback or Cause("TimeoutError", message, cause.traceback)
+
+    def cause_of_death(self) -> Cause:
         with ignoring(subprocess.TimeoutExpired, because="the child is killed next"):
             self._process.wait(_GRACE_S)
         kill_session(self._process)
@@ -144,10 +179,6 @@ class Subprocess:
         dump = self._last_stack.read_text(errors="replace")
         crashed = _CRASHED_THREAD.search(dump)
         stack = crashed[0] if crashed else stacks.thread_stack(dump) or self._stuck_in
-        if killed or dump.startswith("Timeout"):
-            if self._fallback:
-                return self._fallback
-            return Cause("TimeoutError", f"{what} did not return in {timeout_s:g} s", stack)
         process = "its process" if what == "it" else f"{what}'s process"
         if status < 0:
             return Cause(signal_name(-status), f"{process} was killed", stack)
@@ -212,11 +243,7 @@ class ProcessPool:
 
     def _warn(self, child: Subprocess, request: Any) -> None:
         stack = stacks.ask_for_stack(child.pid, child.stack_file)
-        heartbeat.notify(
-            f"a call to {self._service.what} has run for {self._deadline.warn_s:g} s; "
-            f"it will be ended at {self._deadline.limit_s:g} s ({self._deadline.setting})\n"
-            f"it is {shorten(str(request), _EXCERPT)}, and is in\n{stacks.outline(stack)}"
-        )
+        warn_of_slow_call(self._service, self._deadline, request, stack)
 
     def _child_of_this_thread(self) -> Subprocess:
         thread = threading.get_ident()
@@ -231,6 +258,14 @@ class ProcessPool:
             self._children[thread] = child
         self.seconds_to_start = child.load(self._code)
         return child
+
+
+def warn_of_slow_call(service: Service, limit: Deadline, request: Any, stack: str | None) -> None:
+    heartbeat.notify(
+        f"a call to {service.what} has run for {limit.warn_s:g} s; "
+        f"it will be ended at {limit.limit_s:g} s ({limit.setting})\n"
+        f"it is {shorten(str(request), _EXCERPT)}, and is in\n{stacks.outline(stack)}"
+    )
 
 
 def run_once(work: Callable[[], T], setting: str, timeout_s: float) -> T:

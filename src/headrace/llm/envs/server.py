@@ -15,6 +15,7 @@ from headrace.llm.rewards.results import as_result
 from headrace.llm.types import Message, RewardResult, Row
 from headrace.log import ignoring
 from headrace.sandbox.child import Service
+from headrace.sandbox.dispatcher import PROCESS_LOST as PROCESS_LOST
 from headrace.sandbox.user_code import Spec, as_input_error, deserialize, load_callable, serialize
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 EVERY = -1
 """The episode id that stands for all episodes, in a request that closes them."""
-PROCESS_LOST = Cause("RuntimeError", "another episode's failure ended this one's process")
 _LONGEST_ROLE = 100
 _NO_REWARD = RewardResult(0.0)
 

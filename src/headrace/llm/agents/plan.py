@@ -1,0 +1,43 @@
+"""A run's agent, in a form that can be sent to other processes."""
+
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from headrace.llm import limits
+from headrace.llm.agents.function import FunctionAgent
+from headrace.sandbox.child import Service
+from headrace.sandbox.user_code import Spec, serialize
+
+if TYPE_CHECKING:
+    from headrace.config.llm import LLMConfig
+
+
+@dataclass(frozen=True)
+class AgentPlan:
+    """The function or the command that runs each episode."""
+
+    function: Spec | None
+    command: tuple[str, ...]
+    longest_answer: int
+    """The most characters that an answer may have."""
+    shares_process: bool = True
+    """False for a function that keeps its episode's key in a global."""
+
+    @property
+    def setting(self) -> str:
+        return "llm.agent_command" if self.command else "llm.agent"
+
+    @property
+    def service(self) -> Service:
+        assert self.function
+        make = functools.partial(FunctionAgent, self.function, self.longest_answer)
+        return Service("the agent", self.setting, make)
+
+
+def plan_agent(llm: "LLMConfig", *, for_other_processes: bool) -> AgentPlan:
+    function = llm.agent and serialize(
+        llm.agent, "llm.agent", for_other_processes=for_other_processes
+    )
+    longest = limits.longest_text(llm.max_episode_tokens)
+    return AgentPlan(function, tuple(llm.agent_command), longest)
