@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from headrace.config.section import HUB
 from headrace.errors import InputError, suggest
 from headrace.llm.data import arrow
-from headrace.llm.data.rows import DELIMITERS, Numbered
+from headrace.llm.data.header import DELIMITERS
+from headrace.llm.data.rows import Numbered
 from headrace.log import ignoring, logger
 
 _OUR_FORMATS = ("csv", "json", "parquet")

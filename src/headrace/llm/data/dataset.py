@@ -44,11 +44,13 @@ class Dataset:
     def __init__(
         self, source: str, keys: Keys, check: Validator | None = None, *, legacy: bool = False
     ) -> None:
-        self.source, self.legacy, self._keys, self._check = source, legacy, keys, check
+        self.source, self.legacy, self.keys, self._check = source, legacy, keys, check
         self.notes: list[str] = []
         self.prompt_bytes = array("I")
         self.prompt_hashes = array("q")
-        """Equal for prompts that differ only in case and spacing. Valid only in this process."""
+        """Equal for prompts that differ only in case and spacing, or for such rows if they need no
+        prompt. Valid only in this process.
+        """
         self.conversations = array("Q")
         """The indices of the rows that have chat messages, or fields that may add to a prompt."""
         self._numbers, self._ends = array("Q"), array("Q", [0])
@@ -78,7 +80,7 @@ class Dataset:
             self.notes.append(f"{place} {number}: {message}")
 
         tidy = self._with_tidy_names(rows, place)
-        for number, row in without_totals(tidy, self._keys, note, keep=self.legacy):
+        for number, row in without_totals(tidy, self.keys, note, keep=self.legacy):
             self._numbers.append(number)
             self._append(row)
 
@@ -87,7 +89,7 @@ class Dataset:
 
         @functools.lru_cache(256)
         def tidy(given: tuple[str, ...]) -> tuple[str, ...]:
-            self.fields.update(names := tidy_names(given, self._keys))
+            self.fields.update(names := tidy_names(given, self.keys))
             return names
 
         for number, row in rows:
@@ -106,20 +108,21 @@ class Dataset:
             yield number, row
 
     def _append(self, given: Row) -> None:
-        row, keys = dict(given), self._keys
+        row, keys = dict(given), self.keys
         try:
             self.prompt_bytes.append(_check_row(row, keys, self._check))
         except ValueError as problem:
             raise InputError(f"{self.where(len(self) - 1)}: {problem}") from None
-        self.prompt_hashes.append(_prompt_hash(row[keys.prompt]))
-        if isinstance(row[keys.prompt], list) or not EXTRA_FIELDS.isdisjoint(row):
+        prompt = row[keys.prompt] if keys.needs_prompt else _as_text(row)
+        self.prompt_hashes.append(_prompt_hash(prompt))
+        if keys.needs_prompt and (isinstance(prompt, list) or not EXTRA_FIELDS.isdisjoint(row)):
             self.conversations.append(len(self) - 1)
         if len(packed := pickle.dumps(row)) > LARGEST_ROW:
             raise too_large(self.where(len(self) - 1))
         self._ends.append(self._ends[-1] + self._file.write(packed))
         if isinstance(given, arrow.DecodedRow):  # the legacy checksum is of the unparsed rows
             row = given.stored
-            if isinstance(messages := row[keys.prompt], list):
+            if isinstance(messages := row.get(keys.prompt), list):
                 row[keys.prompt] = [_without_nulls(message) for message in messages]
         self._checksum = zlib.crc32(ascii(row).encode(), self._checksum)
 
@@ -182,9 +185,11 @@ def _check_row(row: Row, keys: Keys, check: Validator | None) -> int:
     is_flat = _SCALARS.issuperset(map(type, row.values()))  # most rows are, and this is quicker
     if not is_flat and is_too_deep(row):
         raise ValueError(f"the row is {TOO_DEEP}; flatten it, or keep that field as text")
-    prompt = _field(row, keys.prompt, "llm.prompt_key")
+    prompt = _field(row, keys.prompt, "llm.prompt_key") if keys.needs_prompt else None
     if check and (problem := check(_field(row, keys.answer, "llm.answer_key"))):
         raise ValueError(problem)
+    if not keys.needs_prompt:
+        return 0
     if not isinstance(prompt, str | list):
         given = json.dumps(prompt, default=str)[:40]
         if isinstance(prompt, dict):
@@ -201,6 +206,10 @@ def _check_row(row: Row, keys: Keys, check: Validator | None) -> int:
     except UnicodeEncodeError:
         problem = "holds half of a surrogate pair, which no tokenizer reads"
         raise ValueError(f"{keys.prompt!r} {problem}") from None
+
+
+def _as_text(row: Row) -> str:
+    return json.dumps(row, ensure_ascii=False, sort_keys=True, skipkeys=True, default=str)
 
 
 def _prompt_hash(prompt: str | list[Message]) -> int:

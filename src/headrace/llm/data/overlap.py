@@ -15,8 +15,9 @@ def overlaps(train: Dataset, held_out: Iterable[Dataset]) -> Iterator[Check]:
             continue
         seen = [index for index, key in enumerate(rows.prompt_hashes) if key in shared]
         twin = train.prompt_hashes.index(rows.prompt_hashes[seen[0]])
+        what = "prompts" if rows.keys.needs_prompt else "rows"
         found = (
-            f"{len(seen):,} of {len(rows):,} held-out prompts are also in the training data, such "
+            f"{len(seen):,} of {len(rows):,} held-out {what} are also in the training data, such "
             f"as {rows.where(seen[0])}, which repeats {train.where(twin)}"
         )
         yield Check(

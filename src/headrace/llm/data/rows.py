@@ -12,20 +12,18 @@ from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from headrace.errors import InputError, suggest
+from headrace.errors import InputError
+from headrace.llm.data.header import HEADER_WITHIN, header_by_shape, header_with
 from headrace.llm.limits import TOO_DEEP
 from headrace.llm.types import Row
-from headrace.log import ignoring
 from headrace.text import folded
 
 LARGEST_ROW = 10_000_000
-_TABLES, _JSON = (".csv", ".tsv", ".tab"), (".json", ".jsonl", ".ndjson")
+_TABLES, _JSON_LINES = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson")
+_JSON = (".json", *_JSON_LINES)
 _ONE_A_LINE = "a JSONL file has one JSON object on each line"
 _JSON_BUFFER = 1 << 18
 _SPACE = re.compile(r"\s*")
-DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"
-_HEADER_WITHIN = 50  # lines
 
 Numbered = Iterator[tuple[int, Row]]
 """Rows, each with the number of its line, or of its place in a source that has no lines."""
@@ -36,6 +34,8 @@ class Keys(NamedTuple):
 
     prompt: str
     answer: str
+    needs_prompt: bool = True
+    """If false, the prompt's field is like any other: a row may lack it, or have anything in it."""
 
 
 def too_large(where: str) -> InputError:
@@ -56,7 +56,7 @@ def _bounded_lines(file: TextIO, source: str) -> Iterator[str]:
 def tidy_names(names: tuple[str, ...], keys: Keys) -> tuple[str, ...]:
     """Strip stray spaces from field names, and spell the prompt's and answer's as `keys` does."""
     tidy = [name.strip() for name in names]
-    for key in keys:
+    for key in (keys.prompt, keys.answer) if keys.needs_prompt else (keys.answer,):
         if key not in tidy:
             tidy = [key if folded(name) == folded(key) else name for name in tidy]
     for name in filter(None, tidy):
@@ -82,15 +82,17 @@ def _read_json(file: TextIO, source: str, keys: Keys) -> Numbered:
     """Read JSON Lines, an array of rows, or one object after another, whatever the file's name."""
     head = file.read(_JSON_BUFFER).lstrip()
     file.seek(0)
-    first, newline, _ = head.partition("\n")
-    if head.startswith("{") and newline and _is_a_row(first, keys):
+    first, newline, rest = head.partition("\n")
+    may_wrap = Path(source).suffix.lower() not in _JSON_LINES
+    is_alone = may_wrap and not rest.strip()
+    if head.startswith("{") and newline and _is_a_row(first, keys, is_alone):
         return _json_lines(file, source)
-    return _json_values(_JsonStream(file, source), keys)
+    return _json_values(_JsonStream(file, source), keys, may_wrap)
 
 
-def _is_a_row(line: str, keys: Keys) -> bool:
+def _is_a_row(line: str, keys: Keys, is_alone: bool) -> bool:
     try:
-        return _wrapped(json.loads(line), keys) is None
+        return _wrapped(json.loads(line), keys, is_alone) is None
     except (ValueError, RecursionError):
         return False
 
@@ -109,7 +111,7 @@ def _json_lines(file: TextIO, source: str) -> Numbered:
         yield number, row
 
 
-def _json_values(stream: "_JsonStream", keys: Keys) -> Numbered:
+def _json_values(stream: "_JsonStream", keys: Keys, may_wrap: bool) -> Numbered:
     while stream.peek():
         if stream.take("["):
             while not stream.take("]"):
@@ -118,18 +120,25 @@ def _json_values(stream: "_JsonStream", keys: Keys) -> Numbered:
                     raise stream.invalid("a comma or the closing ] is missing")
         else:
             line, row = stream.row()
-            yield from ((line, inner) for inner in _wrapped(row, keys) or [row])
+            is_alone = may_wrap and not stream.peek()
+            yield from ((line, inner) for inner in _wrapped(row, keys, is_alone) or [row])
+        may_wrap = False
 
 
-def _wrapped(value: dict[str, Any], keys: Keys) -> list[dict[str, Any]] | None:
-    """The rows in an object such as `{"data": [...]}`, or None if it wraps no rows."""
+def _wrapped(value: dict[str, Any], keys: Keys, is_alone: bool) -> list[dict[str, Any]] | None:
+    """The rows in an object such as `{"data": [...]}`, or None if it wraps no rows.
 
-    def has_prompt(row: Any) -> bool:
+    With no prompt to know a row by, only an object that is alone in a JSON file may wrap rows.
+    """
+
+    def is_row(row: Any) -> bool:
+        if not keys.needs_prompt:
+            return isinstance(row, dict) and not {"role", "content"} <= row.keys()
         return isinstance(row, dict) and folded(keys.prompt) in map(folded, row)
 
-    if has_prompt(value):
+    if is_row(value) if keys.needs_prompt else not is_alone:
         return None
-    lists = [v for v in value.values() if v and isinstance(v, list) and all(map(has_prompt, v))]
+    lists = [v for v in value.values() if v and isinstance(v, list) and all(map(is_row, v))]
     return lists[0] if len(lists) == 1 else None
 
 
@@ -191,19 +200,16 @@ class _JsonStream:
         return bool(more)
 
 
-class _Header(NamedTuple):
-    line: int
-    delimiter: str
-    cells: list[str]
-
-
 def _read_table(file: TextIO, source: str, keys: Keys) -> Numbered:
     """Read CSV or TSV, as spreadsheets save them. Every cell stays text."""
     lines = _bounded_lines(file, source)
-    top = list(itertools.islice(lines, _HEADER_WITHIN))
+    top = list(itertools.islice(lines, HEADER_WITHIN))
     if not any(map(str.strip, top)):
         return
-    line, delimiter, names = _find_header(top, source, keys)
+    if keys.needs_prompt:
+        line, delimiter, names = header_with(keys.prompt, keys.answer, top, source)
+    else:
+        line, delimiter, names = header_by_shape(top, source)
     # In a file typed as `a, b`, the space is not part of the cell.
     spaced = top[line - 1].count(f"{delimiter} ") == len(names) - 1 > 0
     rest = itertools.chain(top[line:], lines)
@@ -233,33 +239,6 @@ def _read_table(file: TextIO, source: str, keys: Keys) -> Numbered:
         ) from None
     finally:
         csv.field_size_limit(usual_limit)
-
-
-def _find_header(top: list[str], source: str, keys: Keys) -> _Header:
-    """Find the first line with the prompt's column, passing over a title that names it too."""
-    candidates = []
-    for (number, line), delimiter in itertools.product(enumerate(top, 1), DELIMITERS):
-        with ignoring(csv.Error, because="a line that does not parse is not the header"):
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            candidates.append(_Header(number, delimiter, cells))
-
-    def likeness(header: _Header) -> tuple[bool, bool, int]:
-        names = [folded(cell) for cell in header.cells if cell.strip()]
-        return folded(keys.prompt) in names, folded(keys.answer) in names, len(names)
-
-    best = max(candidates, key=likeness, default=_Header(1, ",", []))
-    if not likeness(best)[0]:
-        cells = [cell.strip()[:40] for cell in best.cells if cell.strip()]
-        raise InputError(
-            f"{source}: no header in its first {_HEADER_WITHIN} lines has a column "
-            f"{keys.prompt!r}; add one or set llm.prompt_key: {suggest(keys.prompt, cells)}"
-        )
-    first = min(header.line for header in candidates if likeness(header)[0])
-    earliest = max((header for header in candidates if header.line == first), key=likeness)
-    _, has_answer, names = likeness(earliest)
-    is_title = (names == 1 and earliest.cells[0].strip()) or likeness(best)[1] > has_answer
-    best = best if is_title else earliest
-    return best._replace(delimiter=_NO_DELIMITER) if len(best.cells) == 1 else best
 
 
 def _repeats_header(row: Row, where: str) -> bool:

@@ -43,7 +43,7 @@ def without_totals(
 
     def kept(number: int, row: Row) -> tuple[int, Row]:
         nonlocal has_noted
-        if not has_noted and _is_label(prompt := row.get(keys.prompt)):
+        if keys.needs_prompt and not has_noted and _is_label(prompt := row.get(keys.prompt)):
             has_noted = True
             note(number, _doubt(prompt))
         return number, row
@@ -77,6 +77,10 @@ def _label_of_total(row: Row, earlier: Row, keys: Keys) -> str | None:
     labels = [cell for cell in row.values() if _is_label(cell)]
     if not labels or not all(_is_label(cell) or _is_figure(cell) for cell in row.values()):
         return None
+    if not keys.needs_prompt:  # a row such as {"operation": "sum", "a": 1, "b": 2} is a task
+        totals = [cell for cell in labels if re.match(_TOTAL, cell.strip(_DECORATION), re.I)]
+        is_total = totals and totals[0] != row.get(keys.answer)
+        return totals[0].strip() if is_total and not any(map(_is_label, earlier.values())) else None
     # Where prompts are numbers, a number beside "sum" is one more of them.
     prompt = row.get(keys.prompt)
     if str(prompt or "").strip() and _is_figure(prompt) and _is_figure(earlier.get(keys.prompt)):
