@@ -72,6 +72,10 @@ class Cost:
     process_start: float = 0
     """The CPU seconds that one reward process takes to start."""
     outcome: str = "GRADIENT"
+    agent_seconds: float = 0
+    """The mean seconds that an episode spent in its agent's own code, with no request open."""
+    model_seconds: float = 0
+    """The mean seconds that an episode's agent spent waiting for the model."""
 
 
 @dataclass
