@@ -1,5 +1,6 @@
 """Ranks changes of settings by the speed-up that the simulator predicts for them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ from headrace.analysis.profile import Profile, RunLayout
 _MIN_SPEEDUP = 1.1
 _NEARLY_AS_GOOD = 0.9  # a smaller change is preferred if it has this share of the best speed-up
 _MAX_REWARD_PROCESSES = 64
+_MIN_STEPS = 2
 _MOSTLY_WAITING = 0.5  # of a core
 # The field of `RunLayout` that each setting controls.
 _FIELDS = {
@@ -19,12 +21,15 @@ _FIELDS = {
     "eval.every": "eval_every",
     "checkpoint.every": "checkpoint_every",
     "llm.sample_full_batch": "sample_full_batch",
+    "llm.groups_per_step": "groups_per_step",
+    "steps": "steps",
     "gym.epochs": "epochs",
 }
 _PRICES = {
     "rollout.max_staleness": "the learner then trains on older samples",
     "checkpoint.every": "a crash then loses more steps",
     "llm.sample_full_batch": "each step then has fewer groups with a gradient",
+    "llm.groups_per_step": "the same number of groups then gives fewer, larger updates",
     "gym.epochs": "the policy then learns less from each batch",
 }
 
@@ -118,8 +123,14 @@ def _candidates(layout: RunLayout, bottleneck: str) -> Iterator[list[Change]]:
     for name in ("eval.every", "checkpoint.every"):
         if every := getattr(layout, _FIELDS[name]):
             yield [{name: min(every * times, layout.steps)} for times in (2, 5, 10)]
-    # These two trade learning for speed, so each is offered only for its own bottleneck.
+    # These trade learning for speed, so each is offered only for its own bottleneck.
     if bottleneck == "filtering":
         yield [{"llm.sample_full_batch": False}]
+    if bottleneck in ("agent", "environment") and not layout.splits_batch:
+        yield [
+            {"llm.groups_per_step": layout.groups_per_step * times, "steps": steps}
+            for times in (2, 4)
+            if (steps := math.ceil(layout.steps / times)) >= _MIN_STEPS
+        ]
     if bottleneck == "training" and layout.epochs > 1:
         yield [{"gym.epochs": layout.epochs // 2}]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from statistics import fmean
 
 from headrace.analysis.profile import Profile
 from headrace.telemetry.events import BOOKKEEPING, CALLER, Phase
@@ -25,6 +26,7 @@ _WORDING = {
     BOOKKEEPING: "keeping records",
     CALLER: "in the calling program",
     "environment": "in the environment",
+    "agent": "waiting for agents",
     "reward": "waiting for rewards",
     "blocked": "blocked at the staleness limit",
     "paused": "paused for the learner",
@@ -49,6 +51,13 @@ def find_bottleneck(profile: Profile) -> Bottleneck | None:
         return None
     who = "each rollout worker" if layout.workers > 1 else "the rollout worker"
     evidence = [_describe("the learner", learner), _describe(who, worker)]
+    if episodes := [cost for cost in list(profile.groups) if cost.agent_seconds]:
+        own = fmean(cost.agent_seconds for cost in episodes)
+        model = fmean(cost.model_seconds for cost in episodes)
+        evidence.append(
+            f"the average episode spent {own:.2f} s in the agent's own code, "
+            f"and {model:.2f} s waiting for the model"
+        )
 
     starved = learner[Phase.WAIT_FOR_GENERATION_BUFFER]
     # A worker in the driver loads its weights inside the learner's own `sync_weights` phase.
@@ -56,6 +65,7 @@ def find_bottleneck(profile: Profile) -> Bottleneck | None:
     rollout_side = {
         "generation": worker["generating"],
         "environment": worker["environment"],
+        "agent": worker["agent"],
         "reward": worker["reward"],
     }
     # The learner waits for the slowest worker, while the others are idle and lower the mean.

@@ -49,6 +49,7 @@ class Predictor:
             worker_cores=profile.worker_cores(),
             reward_cores=sum(cost.reward_cpu for cost in costs) / calls if calls else 0,
             marginal=marginal,
+            max_open=max(cost.max_open for cost in costs),
         )
 
     def seconds(self, layout: RunLayout) -> float:
@@ -92,10 +93,12 @@ class Predictor:
     def _timings_for(self, layout: RunLayout) -> Timings:
         """Scale the recorded timings to another layout."""
         recorded, timings, groups = self._layout, self._timings, self._timings.groups
+        scale = layout.epochs / recorded.epochs
         if layout.splits_batch:
             share = recorded.groups_per_step / layout.groups_per_step
             groups = [replace(group, seconds=group.seconds * share) for group in groups]
-        scale = layout.epochs / recorded.epochs
+        else:
+            scale *= layout.groups_per_step / recorded.groups_per_step
         if recorded.sample_full_batch and not layout.sample_full_batch:
             scale *= self._keep_rate  # a group with no gradient costs no training
         calls = _CALL_S * (layout.workers - recorded.workers)
@@ -137,7 +140,8 @@ def _simulated_group(cost: Cost, marginal: float, layout: RunLayout) -> Simulate
     alone = cost.latency / (1 + marginal * (_concurrency(cost) - 1))
     seconds = cost.own if layout.splits_batch else alone
     rewards = cost.rewards if max(cost.rewards, default=0) > _NEGLIGIBLE_REWARD_S else ()
-    return SimulatedGroup(seconds, rewards, Outcome[cost.outcome])
+    waiting = cost.agent_seconds + cost.env_seconds
+    return SimulatedGroup(seconds, rewards, Outcome[cost.outcome], waiting)
 
 
 def _marginal_cost(costs: list[Cost], layout: RunLayout) -> float:

@@ -76,6 +76,10 @@ class Cost:
     """The mean seconds that an episode spent in its agent's own code, with no request open."""
     model_seconds: float = 0
     """The mean seconds that an episode's agent spent waiting for the model."""
+    env_seconds: float = 0
+    """The mean seconds that an episode waited for an environment that serves many at once."""
+    max_open: int = 0
+    """The most groups that its worker can have open at once, or 0 if there is no limit."""
 
 
 @dataclass

@@ -5,6 +5,7 @@ among its groups, and everything slows down when more cores are wanted than exis
 """
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,8 @@ class SimulatedGroup:
     rewards: Sequence[float]
     """The seconds of each of its reward calls."""
     outcome: Outcome
+    waiting: float = 0
+    """How long it then waits for its agents or environments, which keeps no other group waiting."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Timings:
     reward_cores: float
     marginal: float = 1
     """What each further group adds to the time of a worker's batch, from 0 (nothing) to 1."""
+    max_open: int = 0
+    """The most groups that a worker has open at once, or 0 if there is no limit."""
 
 
 @dataclass
@@ -59,8 +64,11 @@ class _RewardCall:
 
 @dataclass
 class _Worker:
+    unopened: deque[int] = field(default_factory=deque)
     generating: dict[int, float] = field(default_factory=dict)
     """The seconds of generation that each group has left."""
+    waiting: dict[int, float] = field(default_factory=dict)
+    """The seconds for which each group has still to wait for its agents or environments."""
     paused_for: float = 0
     queued: deque[_RewardCall] = field(default_factory=deque)
     scoring: list[_RewardCall] = field(default_factory=list)
@@ -133,16 +141,26 @@ class Simulator:
         self._admitting = True
         for group in self._schedule.admit():
             worker = min(self._workers, key=lambda worker: worker.load)
-            recorded = next(self._recorded_groups)
+            self._in_flight[group] = worker, next(self._recorded_groups)
             worker.load += 1
-            worker.generating[group] = recorded.seconds
-            self._in_flight[group] = worker, recorded
+            worker.unopened.append(group)
+            self._open(worker)
+
+    def _open(self, worker: _Worker) -> None:
+        limit = self._timings.max_open or math.inf
+        while worker.unopened and worker.load - len(worker.unopened) < limit:
+            group = worker.unopened.popleft()
+            worker.generating[group] = self._in_flight[group][1].seconds
 
     def _drop(self, group: int) -> None:
         if group in self._in_flight:
             worker, _ = self._in_flight.pop(group)
             worker.load -= 1
             worker.generating.pop(group, None)
+            worker.waiting.pop(group, None)
+            if group in worker.unopened:
+                worker.unopened.remove(group)
+            self._open(worker)
 
     def _advance(self, work: Work | None, left: float) -> tuple[float, float]:
         """Advance until something finishes. Return the seconds passed, and those of `work` done."""
@@ -167,7 +185,9 @@ class Simulator:
             rate = worker_rate / (1 + timings.marginal * (len(batch) - 1))
             active.append((worker, batch, rate))
             waits.append(min(worker.generating[group] for group in batch) / rate)
-        elapsed = min(waits)
+        elapsed = min(waits + [left for worker in running for left in worker.waiting.values()])
+        for worker in running:
+            worker.waiting = {group: left - elapsed for group, left in worker.waiting.items()}
         for worker in busy:
             worker.paused_for = max(worker.paused_for - elapsed, 0)
         for worker, batch, rate in active:
@@ -180,11 +200,12 @@ class Simulator:
         return elapsed, elapsed * learner_rate
 
     def _complete_finished(self, worker: _Worker) -> None:
-        """Move finished generations on to scoring, and hand fully scored groups to the schedule."""
+        """Move each group that is ready on to its next activity, and scored ones to the schedule."""
         scored = [call.group for call in worker.scoring if call.left <= _EPSILON]
         worker.scoring = [call for call in worker.scoring if call.left > _EPSILON]
-        for group in [group for group, left in worker.generating.items() if left <= _EPSILON]:
-            del worker.generating[group]
+        for group in _pop_finished(worker.generating):
+            worker.waiting[group] = self._in_flight[group][1].waiting
+        for group in _pop_finished(worker.waiting):
             rewards = self._in_flight[group][1].rewards
             self._unscored[group] = len(rewards) or 1
             worker.queued += [_RewardCall(group, seconds) for seconds in rewards]
@@ -200,6 +221,13 @@ class Simulator:
                 self._schedule.accept(group, outcome, self._schedule.in_flight[group])
                 if self._admitting:
                     self._admit()
+
+
+def _pop_finished(seconds_left: dict[int, float]) -> list[int]:
+    finished = [group for group, left in seconds_left.items() if left <= _EPSILON]
+    for group in finished:
+        del seconds_left[group]
+    return finished
 
 
 def _rates(cores: float, *kinds: tuple[float, int]) -> list[float]:

@@ -8,12 +8,14 @@ from headrace.analysis.profile import Profile
 from headrace.diagnose.failure import labelled
 
 _FULL_CPU_SHARE = 0.85
+_RELATIONS = {"balanced": "is", "agent": "is limited by its"}
 # What to suggest for each bottleneck, when no setting is predicted to help.
 _OTHER_REMEDIES = {
     "generation": "try shorter completions, a smaller network or more hardware",
     "filtering": "try prompts that the model solves only some of the time",
     "reward": "try a faster reward function, or more cores",
     "environment": "try a faster or vectorised environment, or more cores",
+    "agent": "try faster tools, or fewer calls to them",
     "training": "try a smaller network, or a faster device for the learner",
     "weight_sync": "try larger batches, so that the weights are sent less often",
     "evaluation": "try a smaller evaluation, or eval.parallel=true",
@@ -35,7 +37,7 @@ class Verdict:
     def title(self) -> str:
         if self.bottleneck is None:
             return "there is no speed verdict"
-        relation = "is" if self.bottleneck == "balanced" else "is limited by"
+        relation = _RELATIONS.get(self.bottleneck, "is limited by")
         return f"this run {relation} {self.bottleneck.replace('_', ' ')}"
 
     def __str__(self) -> str:

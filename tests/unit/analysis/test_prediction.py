@@ -49,6 +49,7 @@ def recorded(layout, each_step, first_steps=(), loading=0):
     ("staleness", "learner", "worker", "name"),
     [
         (1, {WAIT: 70, TRAIN: 30}, {"generating": 100}, "generation"),
+        (1, {WAIT: 70, TRAIN: 30}, {"generating": 30, "agent": 70}, "agent"),
         (1, {TRAIN: 100}, {"generating": 30, "blocked": 70}, "training"),
         (1, {WAIT: 5, TRAIN: 95}, {"generating": 95, "blocked": 5}, "balanced"),
         (1, {SYNC: 60, TRAIN: 40}, {"generating": 30, "blocked": 70}, "weight_sync"),
@@ -100,6 +101,42 @@ def test_the_verdict_gives_each_sides_shares_and_the_advice():
     assert re.findall(r"\d+(?=%)", worker) == ["75", "12", "12"]
     assert "2.7x  rollout.workers=0" in str(verdict)
     assert speed_verdict(begun(LAYOUT)).bottleneck is None
+
+
+def waiting_run(state, seconds=9, **cost):
+    """A synchronous run whose two groups wait together, and which then trains for a second."""
+    profile = begun(RunLayout(steps=40, groups_per_step=2, reward_processes=1, cores=64))
+    for step in range(1, 41):
+        profile.groups += [Cost(own=0.001, latency=0.002, **cost)] * 2
+        profile.add_phase(WAIT, step, seconds, cpu=0)
+        profile.add_phase(TRAIN, step, 1, cpu=1)
+    add_usage(profile, "learner", {WAIT: 40 * seconds, TRAIN: 40})
+    add_usage(profile, "rollout-0", {state: 40 * seconds, "blocked": 40})
+    return profile
+
+
+@pytest.mark.parametrize(
+    ("state", "field"), [("agent", "agent_seconds"), ("environment", "env_seconds")]
+)
+def test_episodes_that_wait_together_are_advised_to_run_more_at_once(state, field):
+    verdict = speed_verdict(waiting_run(state, **{field: 9}))
+    assert verdict.bottleneck == state
+    speedups = {advice.settings: advice.predicted_speedup for advice in verdict.advice}
+    assert speedups.keys() == {"llm.groups_per_step=8 steps=10", "rollout.max_staleness=2"}
+    assert speedups["llm.groups_per_step=8 steps=10"] == pytest.approx(400 / 130, rel=0.02)
+
+
+def test_more_episodes_are_not_advised_to_a_worker_that_has_no_room_for_them():
+    verdict = speed_verdict(waiting_run("agent", 18, agent_seconds=9, max_open=1))
+    assert verdict.title == "this run is limited by its agent"
+    assert not verdict.advice
+
+
+def test_the_evidence_splits_an_episodes_time_whatever_the_bottleneck():
+    verdict = speed_verdict(waiting_run("generating", agent_seconds=0.25, model_seconds=8.75))
+    assert verdict.bottleneck == "generation"
+    assert "0.25 s in the agent's own code, and 8.75 s waiting for the model" in verdict.evidence
+    assert "agent" not in speed_verdict(waiting_run("generating")).evidence
 
 
 def test_a_replaced_worker_keeps_the_time_of_the_one_before():

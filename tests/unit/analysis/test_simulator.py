@@ -21,6 +21,7 @@ TIMINGS = Timings(
     reward_cores=0,
 )
 SCORED = {"groups": [replace(KEPT, seconds=0.001, rewards=(2, 2))]}
+WAITING = {"groups": [replace(KEPT, seconds=0.001, waiting=9)]}
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,11 @@ SCORED = {"groups": [replace(KEPT, seconds=0.001, rewards=(2, 2))]}
         ({}, {"marginal": 0}, 10 * (1 + 1)),
         ({}, SCORED, 10 * (4 * 2 + 1)),
         ({"reward_processes": 4}, SCORED, 10 * (2 + 1)),
+        ({}, WAITING, 10 * (9 + 1)),
+        ({"workers": 0}, WAITING, 10 * (9 + 1)),
+        ({"max_staleness": 1}, WAITING, 5 * (9 + 1) + 1),
+        ({}, WAITING | {"max_open": 1}, 10 * (2 * 9 + 1)),
+        ({"workers": 2}, WAITING | {"max_open": 1}, 10 * (9 + 1)),
         ({"sample_full_batch": True}, {"groups": [FLAT, KEPT]}, 10 * (4 + 1)),
     ],
 )

@@ -5,6 +5,7 @@
 const STATES = {
   generating: ["generating", "#1b9e77"],
   environment: ["environment", "#a6d854"],
+  agent: ["agent", "#66c2e0"],
   reward: ["reward", "#e6ab02"],
   run_training: ["training", "#2166ac"],
   convert_to_training_input: ["training", "#2166ac"],
