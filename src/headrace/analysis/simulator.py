@@ -200,7 +200,7 @@ class Simulator:
         return elapsed, elapsed * learner_rate
 
     def _complete_finished(self, worker: _Worker) -> None:
-        """Move each group that is ready on to its next activity, and scored ones to the schedule."""
+        """Move each group that is ready on to its next activity, or hand it to the schedule."""
         scored = [call.group for call in worker.scoring if call.left <= _EPSILON]
         worker.scoring = [call for call in worker.scoring if call.left > _EPSILON]
         for group in _pop_finished(worker.generating):
