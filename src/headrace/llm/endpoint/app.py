@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from headrace.llm.endpoint import chat_completions
+from headrace.llm.endpoint import chat_completions, messages, responses
 from headrace.llm.endpoint.errors import error_response
 from headrace.llm.endpoint.fields import Fields, parse_object, unsupported
 from headrace.llm.endpoint.keys import Account, Accounts, account_for
@@ -21,6 +21,7 @@ from headrace.log import logger
 
 # Anthropic's SDK adds /v1 to a base URL that may already end in it.
 _PREFIXES = ("/v1", "/v1/v1", "")
+_NO_COUNT = "Tokens are counted only for a reply, so read usage.input_tokens from the last one."
 
 Handler = Callable[[Request, Account], Awaitable[Response]]
 
@@ -33,6 +34,9 @@ class Application:
         self._started = int(time.time())
         self._handlers: dict[tuple[str, str], Handler] = {
             ("POST", "/chat/completions"): partial(self._create, chat_completions.create),
+            ("POST", "/responses"): partial(self._create, responses.create),
+            ("GET", "/responses/{id}"): _get_response,
+            ("POST", "/messages"): partial(self._create, messages.create),
             ("GET", "/models"): self._list_models,
             ("GET", "/models/{name:path}"): self._get_model,
         }
@@ -119,9 +123,19 @@ class Application:
 
     async def _no_route(self, status: int, request: Request, _: Exception) -> Response:
         asked = f"{request.method} {request.scope['path']:.200}"
+        if asked.endswith(("/count_tokens", "/input_tokens")):
+            return _refusal(
+                request, RequestError(f"{asked} is not served. {_NO_COUNT}", status=404)
+            )
         served = ", ".join(f"{method} /v1{path}" for method, path in self._handlers)
         message = f"{asked} is not served. The routes are {served.replace(':path', '')}."
         return _refusal(request, RequestError(message, status=status, code="unknown_url"))
+
+
+async def _get_response(request: Request, account: Account) -> Response:
+    if request.query_params.get("stream") == "true":
+        raise unsupported("stream", "a stored response is whole, so retrieve it without")
+    return responses.retrieve(request.path_params["id"], account.responses)
 
 
 async def _reply(request: Request, account: Account, chat: ChatRequest) -> ChatReply:

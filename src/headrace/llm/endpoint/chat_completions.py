@@ -15,7 +15,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _IGNORED = (*params.IGNORED_BY_OPENAI_APIS, "prediction", "reasoning_effort", "store", "verbosity")
 _FIXES = {
     "audio": params.TEXT_ONLY,
-    "chat_template_kwargs": "set llm.chat_template_kwargs instead",
+    "chat_template_kwargs": "set llm.chat_template_args instead",
     "function_call": "use tool_choice instead",
     "functions": "use tools instead",
     "logit_bias": "it would change the distribution that is sampled, so leave it out",
@@ -73,17 +73,16 @@ def _tool(tool: Fields) -> Json:
 
 
 def _message(given: Fields) -> Message:
-    role, content = given.choice("role", _ROLES), params.text(given, "content")
-    if role != "assistant" and given.raw("content") is None:
-        given.require("content", str)
+    role = given.choice("role", _ROLES)
     if role == "tool":
+        content = params.required_text(given, "content")
         return params.tool_message(given.require("tool_call_id", str), content)
     if role != "assistant":
-        return {"role": role, "content": content}
+        return {"role": role, "content": params.required_text(given, "content")}
     given.allow_only("audio", None, params.TEXT_ONLY)
     given.allow_only("function_call", None, "use tool_calls instead")
     return params.assistant_message(
-        content or given.get("refusal", str) or "",
+        params.text(given, "content") or given.get("refusal", str) or "",
         given.get("reasoning_content", str) or given.get("reasoning", str),
         [_tool_call(call) for call in given.children("tool_calls")],
     )
@@ -102,15 +101,13 @@ def _reply_message(reply: ChatReply) -> Json:
         message["reasoning_content"] = reasoning
     if calls := reply.message.get("tool_calls"):
         message["content"] = message["content"] or None
-        message["tool_calls"] = [
-            {
-                "id": f"call_{call['id']}",
-                "type": "function",
-                "function": call["function"] | {"arguments": params.arguments_text(call)},
-            }
-            for call in calls
-        ]
+        message["tool_calls"] = [_reply_call(call["id"], **call["function"]) for call in calls]
     return message
+
+
+def _reply_call(call_id: str, name: str, arguments: Json) -> Json:
+    function = {"name": name, "arguments": params.arguments_text(arguments)}
+    return {"id": f"call_{call_id}", "type": "function", "function": function}
 
 
 def _choices(key: str, message: Json, finish_reason: str | None = None) -> Json:

@@ -17,6 +17,7 @@ LONGEST_STOP_STRING = 256
 TEXT_ONLY = "the model reads and writes only text"
 OWN_TOOLS = "no tool runs on the server, so offer a function that your own code runs"
 NO_LOGPROBS = "logprobs are not returned, so leave it out"
+NO_TRUNCATION = "the server never shortens a conversation, so shorten it in your own code"
 NO_FORMAT = (
     "constrained decoding would change the distribution that is sampled. Offer a tool with that "
     'schema and force it with tool_choice (in LangChain, method="function_calling" or '
@@ -53,6 +54,10 @@ def text(holder: Fields, name: str) -> str:
     return holder.get(name, str) or ""
 
 
+def required_text(holder: Fields, name: str) -> str:
+    return text(holder, name) if isinstance(holder.raw(name), list) else holder.require(name, str)
+
+
 def part_text(part: Fields) -> str:
     kind = part.require("type", str)
     if kind not in _TEXT_KEYS:
@@ -76,13 +81,22 @@ def parsed_arguments(call: Fields) -> dict[str, Any]:
     return parse_object(call.get("arguments", str) or "{}", call.param("arguments"))
 
 
-def arguments_text(call: dict[str, Any]) -> str:
-    return json.dumps(call["function"]["arguments"], ensure_ascii=False)
+def arguments_text(arguments: dict[str, Any]) -> str:
+    return json.dumps(arguments, ensure_ascii=False)
 
 
 def assistant_message(content: str, reasoning: str | None, calls: list[dict[str, Any]]) -> Message:
     extras = {"reasoning_content": reasoning, "tool_calls": calls}
     return {"role": "assistant", "content": content} | {k: v for k, v in extras.items() if v}
+
+
+def joined(first: Message, second: Message) -> Message:
+    """One assistant message from two that follow one another."""
+    return assistant_message(
+        first["content"] + second["content"],
+        first.get("reasoning_content", "") + second.get("reasoning_content", ""),
+        first.get("tool_calls", []) + second.get("tool_calls", []),
+    )
 
 
 def tool_message(given_id: str, content: str) -> Message:
