@@ -7,8 +7,10 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from headrace.log import ignoring
 
@@ -56,6 +58,23 @@ def kill_session(process: subprocess.Popen[bytes]) -> None:
     else:
         with ignoring(ProcessLookupError, PermissionError, because="the session may have ended"):
             os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def process_group() -> Iterator[dict[str, Any]]:
+    """Give `Popen`'s arguments to join a new group, which dies with the block or this process.
+
+    The group's leader waits for the end of a pipe from this process, so even SIGKILL is noticed.
+    """
+    if sys.platform == "win32":
+        yield {}
+        return
+    script = "trap '' HUP INT TERM; read line; kill -s KILL 0"
+    with subprocess.Popen(script, shell=True, stdin=subprocess.PIPE, process_group=0) as leader:
+        try:
+            yield {"process_group": leader.pid}
+        finally:
+            kill_session(leader)
 
 
 def after_fork(in_child: Callable[[], None]) -> None:

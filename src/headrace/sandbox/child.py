@@ -53,8 +53,9 @@ class _Parent:
     sending: threading.Lock = field(default_factory=threading.Lock)
 
     def send(self, value: object) -> None:
+        pickled = pickle.dumps(value)
         with self.sending:
-            pickle.dump(value, self.replies)
+            self.replies.write(pickled)
             self.replies.flush()
 
     def exit_after(self, seconds: float) -> None:

@@ -8,6 +8,7 @@ while a job blocks the loop. The `loop-monitor` thread notices such a job.
 """
 
 import asyncio
+import concurrent
 import contextvars
 import mmap
 import struct
@@ -18,6 +19,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -28,7 +30,13 @@ PROCESS_LOST = Cause("RuntimeError", "another episode's failure ended this one's
 JOB_ID = struct.Struct("q")
 _TICK_S = 0.1
 _TICKS_TO_BLOCK = 5
-_PLUMBING = ("asyncio", "concurrent", "threading", "runpy", "headrace.")
+_PLUMBING = (
+    *asyncio.__path__,
+    *concurrent.__path__,
+    threading.__file__,
+    "<frozen",
+    *(str(Path(__file__).parents[1] / name) for name in ("llm", "sandbox")),
+)
 
 
 class Order(NamedTuple):
@@ -61,9 +69,16 @@ class _Job:
     """Those that are not done, oldest first."""
     threads: list[threading.Thread] = field(default_factory=list)
     task: asyncio.Task[Any] | None = None
+    describe: Callable[[], str | None] | None = None
 
 
 _job: contextvars.ContextVar[_Job | None] = contextvars.ContextVar("job", default=None)
+
+
+def describe_with(describe: Callable[[], str | None]) -> None:
+    """Have `describe` say where the current request is, in place of its stack."""
+    if job := _job.get():
+        job.describe = describe
 
 
 class _ThreadPerCall(ThreadPoolExecutor):
@@ -127,7 +142,7 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 class Dispatcher:
-    """Runs `await answer(request)` for each request, which must not raise.
+    """Runs `await answer(request)` for each request.
 
     `running_id` always holds the id of the job on the loop, for the parent to read after a crash.
     """
@@ -142,7 +157,7 @@ class Dispatcher:
         self._answer, self._report, self._cpu_seconds = answer, report, cpu_seconds
         self._cpu_reported = cpu_seconds()
         self._loop = _Loop(running_id or bytearray(JOB_ID.size))
-        self._thread = threading.get_ident()
+        self._thread, self._context = threading.get_ident(), contextvars.copy_context()
         self._unanswered: dict[int, _Job] = {}
         self._stopped: dict[_Job, float] = {}  # with the time by which each must have ended
         self._blocked_ticks = 0
@@ -170,7 +185,7 @@ class Dispatcher:
     def handle(self, order: Order) -> None:
         if order.kind == "start":
             self._unanswered[order.job] = new = _Job(order.job)
-            self._loop.call_soon_threadsafe(self._start, new, order.value)
+            self._loop.call_soon_threadsafe(self._start, new, order.value, context=self._context.copy())
         elif order.kind == "describe":
             if job := self._unanswered.get(order.job):
                 self._report(Report("described", job.id, self._stack(job)))
@@ -183,17 +198,23 @@ class Dispatcher:
             self._loop.call_soon_threadsafe(lambda: job.task and job.task.cancel())
 
     def _start(self, job: _Job, request: Any) -> None:
-        _job.set(job)  # each callback has its own copy of the context
+        _job.set(job)
         job.task = self._loop.create_task(self._serve(job, request))
 
     async def _serve(self, job: _Job, request: Any) -> None:
         if job.id not in self._unanswered:
             return
         self._report(Report("began", job.id))
-        answer = await self._answer(request)
-        if self._unanswered.pop(job.id, None):
+        try:
+            self._send_answer(job, await self._answer(request))
+        except BaseException as error:  # the answer may be one that cannot be pickled
+            self._send_answer(job, Cause.of(error).redacted())
+
+    def _send_answer(self, job: _Job, answer: Any) -> None:
+        if job.id in self._unanswered:
             before, self._cpu_reported = self._cpu_reported, self._cpu_seconds()
             self._report(Report("answered", job.id, (answer, self._cpu_reported - before)))
+            self._unanswered.pop(job.id, None)
 
     def _monitor(self) -> None:
         loop = self._loop
@@ -221,6 +242,8 @@ class Dispatcher:
 
     def _stack(self, job: _Job) -> str | None:
         """Where the job's own task is, and then its latest task and thread, which it may await."""
+        if job.describe:
+            return job.describe()
         tasks = job.tasks[:]
         if self._loop.running is job:
             return _formatted(_frames(self._thread))
@@ -242,7 +265,7 @@ def _awaits(task: asyncio.Task[Any]) -> Iterator[FrameType]:
 
 
 def _formatted(frames: list[FrameType]) -> str | None:
-    shown = [f for f in frames if not f"{f.f_globals.get('__name__')}".startswith(_PLUMBING)]
+    shown = [frame for frame in frames if not frame.f_code.co_filename.startswith(_PLUMBING)]
     lines = traceback.StackSummary.extract(
         (frame, frame.f_lineno) for frame in shown[::-1]
     ).format()

@@ -66,6 +66,25 @@ class FrozenFolder:
             (self.stubs / name).parent.mkdir(parents=True, exist_ok=True)
             (self.stubs / name).write_text(_STUB.format(saved=str(saved)), "utf-8")
 
+    def is_unchanged(self) -> bool:
+        """Whether this node has the files, as they were when they were read."""
+        with ignoring(OSError, because="a file that is gone has changed"):
+            return all(file.read_bytes() == source for file, source in self.sources.items())
+        return False
+
+    def write_copy(self, into: Path) -> None:
+        """Write the files for a program to run. Links to what is beside them let it find its data."""
+        for file, source in self.sources.items():
+            copy = into / file.relative_to(self.path)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(source)
+            copy.chmod(0o700)
+        for folder in filter(lambda folder: folder.is_relative_to(self.path), self._packages):
+            for entry in folder.glob("*"):
+                link = into / entry.relative_to(self.path)
+                with ignoring(OSError, because="the copy has it, or the system has no links"):
+                    link.symlink_to(entry)
+
     def conflicts_with(self, other: "FrozenFolder") -> bool:
         """Whether the two have different code under one name."""
         if self.path != other.path:

@@ -120,9 +120,10 @@ class Subprocess:
         """The id of the job that a concurrent child's event loop is running, or 0."""
         return int(JOB_ID.unpack(self._running_file.read_bytes())[0])
 
-    def note_stack(self) -> None:
-        """Keep the child's stack, for the cause of its death."""
+    def ask_for_stack(self) -> str | None:
+        """The stack of the child's main thread. It is also kept for the cause of its death."""
         self._stuck_in = stacks.ask_for_stack(self.pid, self.stack_file)
+        return self._stuck_in
 
     def kill(self) -> None:
         if self._process.returncode is None:
@@ -146,7 +147,7 @@ class Subprocess:
                 warn()
             left_s = timeout_s - self._warn_s if self._warn_s < timeout_s else timeout_s
             if not clock.wait(answered, left_s):
-                self.note_stack()
+                self.ask_for_stack()
                 if not answered.is_set():
                     killed.set()
                     self.kill()

@@ -11,11 +11,12 @@ import itertools
 import math
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import closing
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from headrace.core import clock
 from headrace.diagnose.failure import Cause
@@ -31,6 +32,16 @@ _ANSWER_S = 3  # for a child to answer an order, which needs only the GIL
 _ids = itertools.count(1)
 
 
+class _Start(NamedTuple):
+    time: float
+    tick: float
+
+
+class _Stop(NamedTuple):
+    why: str
+    tick: float
+
+
 @dataclass(eq=False)
 class Call:
     """A request, and the future of its answer or of the `Cause` of its failure."""
@@ -40,12 +51,8 @@ class Call:
     """The call's wall and CPU seconds are appended to this."""
     result: Future[Any] = field(default_factory=Future)
     id: int = field(default_factory=lambda: next(_ids))
-    began: float | None = None
-    stopped: tuple[str, float] | None = None
-    """Why and when it was told to stop."""
-    seconds: float = 0.0
-    """How long it has run, apart from any time for which this process was suspended."""
-    was_warned_of: bool = False
+    began: _Start | None = None
+    stopped: _Stop | None = None
 
     def finish(self, answer: Any) -> None:
         with ignoring(InvalidStateError, because="the caller may have cancelled it"):
@@ -89,7 +96,8 @@ class SharedProcess:
         self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
         self._child: Subprocess | None = None
         self._has_begun_any = self._is_killed = self._has_frozen = False
-        self._last_heard = self._now = 0.0
+        # Deadlines use this time, which stands still while the process is suspended.
+        self._now = self._heard_at = self._warned_at = 0.0
         self._ended = threading.Event()
         self._thread = _started(self._serve)
 
@@ -104,14 +112,14 @@ class SharedProcess:
 
     def submit(self, call: Call) -> None:
         if not self.calls:
-            self._last_heard = self._now
+            self._heard_at = self._now
         self.calls[call.id] = call
         self._orders.put(Order("start", call.id, call.request))
 
     def stop(self, call: Call, why: str) -> None:
         """End a call with a `TimeoutError` that has this message and the call's stack."""
         if not call.stopped:
-            call.stopped = why, self._now
+            call.stopped = _Stop(why, self._now)
             self._orders.put(Order("stop", call.id, (why, self._grace_s)))
 
     def kill(self) -> None:
@@ -156,12 +164,13 @@ class SharedProcess:
             call = self.calls.get(report.job)
             match report.kind:
                 case "began" if call:
-                    call.began, self._has_begun_any = clock.now(), True
+                    call.began, self._has_begun_any = _Start(clock.now(), self._now), True
                 case "answered" if call:
                     del self.calls[call.id]
                     answer, cpu_seconds = report.value
-                    call.times.append((clock.now() - (call.began or clock.now()), cpu_seconds))
-                    self._last_heard = self._now
+                    if call.began:
+                        call.times.append((clock.now() - call.began.time, cpu_seconds))
+                    self._heard_at = self._now
                     call.finish(answer)
                 case "described" if call:
                     warn_of_slow_call(self._service, self._deadline, call.request, report.value)
@@ -174,64 +183,73 @@ class SharedProcess:
             self._on_change([])
 
     def _keep_time(self) -> None:
-        """Apply the deadlines. `_now` counts ticks, so that it stands still in a suspension."""
-        what, limit_s = self._service.what, self._deadline.limit_s
+        last_tick = time.monotonic()
         while not self._ended.wait(_TICK_S):
+            before, last_tick = last_tick, time.monotonic()
             with self._lock:
-                self._now += _TICK_S
-                begun = [call for call in self.calls.values() if call.began is not None]
-                for call in begun if self._times_calls else ():
-                    call.seconds += _TICK_S
-                    if call.seconds > limit_s:
-                        self.stop(call, f"{what} did not return in {limit_s:g} s")
-                    elif call.seconds > self._deadline.warn_s and not call.was_warned_of:
-                        call.was_warned_of = True
-                        self._orders.put(Order("describe", call.id))
-                stops = [call.stopped[1] for call in self.calls.values() if call.stopped]
-                silent_s = self._now - max(self._last_heard, min(stops, default=0))
-                limit = _ANSWER_S if stops else math.inf if begun or not self.calls else limit_s
-            if silent_s > limit + _ANSWER_S * (not stops):
-                self._give_up()
+                self._now += min(last_tick - before, clock.SHORTEST_PAUSE_S)
+                slow = self._apply_deadline() if self._times_calls else None
+                has_frozen = self._is_silent()
+            if slow:
+                self._warn(slow)
+            if has_frozen:
+                if self._child:
+                    self._child.ask_for_stack()
+                with self._lock:
+                    self._has_frozen = True
+                    self.kill()
                 return
 
-    def _give_up(self) -> None:
-        """Kill a child that no longer answers, as when native code holds the GIL."""
-        if self._child:
-            self._child.note_stack()
-        with self._lock:
-            self._has_frozen = True
-            self.kill()
+    def _apply_deadline(self) -> Call | None:
+        """Stop the calls that are past it, and return one to warn of. Many may be slow at once."""
+        limit, slow = self._deadline, None
+        for call in self.calls.values():
+            seconds = 0 if call.began is None else self._now - call.began.tick
+            if seconds > limit.limit_s:
+                self.stop(call, f"{self._service.what} did not return in {limit.limit_s:g} s")
+            elif seconds > limit.warn_s and call.began and call.began.tick >= self._warned_at:
+                slow, self._warned_at = call, self._now
+        return slow
+
+    def _warn(self, call: Call) -> None:
+        if self._child and self._child.running_job() == call.id:  # it may hold the GIL
+            self._on_report(Report("described", call.id, self._child.ask_for_stack()))
+        else:
+            self._orders.put(Order("describe", call.id))
+
+    def _is_silent(self) -> bool:
+        """Whether the child is overdue to stop a call, as when native code holds the GIL, or to
+        begin one, as when a background task blocks its loop.
+        """
+        if stops := [call.stopped.tick for call in self.calls.values() if call.stopped]:
+            return self._now - max(min(stops), self._heard_at) > _ANSWER_S
+        if not self.calls or any(call.began for call in self.calls.values()):
+            return False
+        return self._now - self._heard_at > self._deadline.limit_s + _ANSWER_S + self._grace_s
 
     def _end(self, cause: Cause | Exception, running: int = 0) -> None:
+        """Give the cause to the call that was at fault, if that is known. The others are lost."""
         with self._lock:
             if self._ended.is_set():
                 return
             self._ended.set()
             self._orders.put(None)
-            self.load_error = cause if isinstance(cause, Exception) else None
             calls, self.calls = list(self.calls.values()), {}
-            begun = [call for call in calls if call.began is not None]
-            waiting = [call for call in calls if call.began is None and not call.stopped]
-            if not self._has_begun_any:  # another process would fare no better
-                for call in calls:
+            if isinstance(cause, Exception) or not self._has_begun_any:
+                self.load_error = cause if isinstance(cause, Exception) else None
+                for call in calls:  # another process would fare no better
                     call.finish(cause)
                 self._on_change([])
                 return
-            assert isinstance(cause, Cause)
-            is_blameless = self._is_killed and not self._has_frozen
+            begun = [call for call in calls if call.began]
             suspects = [call for call in begun if call.id == running] or begun
-            culprit = suspects[0] if len(suspects) == 1 and not is_blameless else None
-            if culprit and self._has_frozen:
-                timeout = culprit.stopped and Cause("TimeoutError", culprit.stopped[0])
-                culprit.finish(
-                    replace(timeout, traceback=cause.traceback) if timeout else PROCESS_LOST
-                )
-            elif culprit:
-                culprit.finish(cause)
             for call in calls:
-                if call is not culprit and call not in waiting:
-                    call.finish(PROCESS_LOST)
-            self._on_change(waiting)
+                is_at_fault = suspects == [call]
+                if is_at_fault and call.stopped and self._has_frozen:
+                    call.finish(Cause("TimeoutError", call.stopped.why, cause.traceback))
+                elif call.began or call.stopped:
+                    call.finish(cause if is_at_fault and not self._is_killed else PROCESS_LOST)
+            self._on_change([call for call in calls if not (call.began or call.stopped)])
 
 
 class SharedThread(SharedProcess):

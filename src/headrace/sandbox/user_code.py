@@ -15,7 +15,7 @@ import cloudpickle
 from headrace.diagnose.failure import Cause
 from headrace.errors import InputError, suggest
 from headrace.sandbox.code_upload import pack
-from headrace.sandbox.frozen_folder import module_name
+from headrace.sandbox.frozen_folder import FrozenFolder, module_name
 from headrace.sandbox.snapshot import CodeSnapshot, arrange_path, current_snapshot
 from headrace.text import require_file
 
@@ -113,6 +113,23 @@ def _import_file(path: Path, setting: str) -> ModuleType:
     module = importlib.import_module(module_name(path))
     arrange_path()  # many files put their own folder first, which would hide its stubs
     return module
+
+
+def frozen_script(argument: str) -> str:
+    """A command's argument, or if it is one of the run's files, where that is as the run began."""
+    snapshot = current_snapshot()
+    for folder in snapshot.folders if snapshot else ():
+        if Path(argument) in folder.sources and not folder.is_unchanged():
+            copy = _copy_of(folder)
+            return str(copy / Path(argument).relative_to(folder.path))
+    return argument
+
+
+@functools.cache
+def _copy_of(folder: FrozenFolder) -> Path:
+    copy = Path(tempfile.mkdtemp(prefix="script-", dir=_scratch or _temporary_folder()))
+    folder.write_copy(copy)
+    return copy
 
 
 def _own_snapshot(path: Path) -> CodeSnapshot:

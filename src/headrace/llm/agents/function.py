@@ -5,10 +5,9 @@ import inspect
 import os
 from collections.abc import Mapping
 
-from headrace.diagnose.failure import Cause
 from headrace.errors import InputError
 from headrace.llm import limits
-from headrace.llm.agents.results import as_agent_result, without_key
+from headrace.llm.agents.results import as_agent_result
 from headrace.llm.agents.types import AgentResult, Endpoint
 from headrace.llm.types import Row
 from headrace.sandbox.user_code import Spec, as_input_error, deserialize, load_callable
@@ -52,12 +51,9 @@ class FunctionAgent:
                 if error:
                     raise error
             value = await value if inspect.isawaitable(value) else value
-            result = as_agent_result(value, self._longest_answer)
-        except GeneratorExit:
-            raise
+            return as_agent_result(value, self._longest_answer)
         except BaseException as error:
-            result = limits.cause_of(_from_their_code(error))
-        return without_key(result, request[1].api_key) if isinstance(result, Cause) else result
+            return limits.cause_of(_from_their_code(error))
 
     def _call(self, row: Row, endpoint: Endpoint) -> tuple[object, BaseException | None]:
         """Return the error too, since a future cannot carry `StopIteration`."""

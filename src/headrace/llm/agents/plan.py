@@ -1,10 +1,10 @@
 """A run's agent, in a form that can be sent to other processes."""
 
-import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from headrace.llm import limits
+from headrace.llm.agents.command import CommandAgent
 from headrace.llm.agents.function import FunctionAgent
 from headrace.sandbox.child import Service
 from headrace.sandbox.user_code import Spec, serialize
@@ -30,9 +30,12 @@ class AgentPlan:
 
     @property
     def service(self) -> Service:
-        assert self.function
-        make = functools.partial(FunctionAgent, self.function, self.longest_answer)
-        return Service("the agent", self.setting, make)
+        return Service("the agent", self.setting, self.load)
+
+    def load(self) -> FunctionAgent | CommandAgent:
+        if self.function:
+            return FunctionAgent(self.function, self.longest_answer)
+        return CommandAgent(self.command, self.longest_answer)
 
 
 def plan_agent(llm: "LLMConfig", *, for_other_processes: bool) -> AgentPlan:

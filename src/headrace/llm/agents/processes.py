@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from headrace.diagnose.failure import Cause
 from headrace.llm.agents.plan import AgentPlan, plan_agent
@@ -30,6 +31,7 @@ _PROGRAMS_PER_PROCESS = 4
 """Episodes with a process each, for each of `rollout.reward_processes`. They mostly wait, so memory
 is the limit: the default of 16 programs that import an SDK takes about 1.5 GB."""
 _GRACE_S = 3
+_HIDDEN = "[redacted]"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -42,6 +44,13 @@ class _Episode(Call):
 
     def stop(self, why: str) -> None:
         self.stopper(self, why)
+
+    def finish(self, answer: Any) -> None:
+        if isinstance(answer, Cause):
+            key = self.request[1].api_key
+            message, stack = answer.message.replace(key, _HIDDEN), answer.traceback
+            answer = Cause(answer.type, message, stack and stack.replace(key, _HIDDEN)).redacted()
+        super().finish(answer)
 
 
 @dataclass

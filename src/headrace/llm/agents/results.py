@@ -1,7 +1,6 @@
-"""Reading what an agent gave back, and keeping its episode's key out of that."""
+"""Reading what an agent gave back."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from headrace.diagnose.failure import Cause
@@ -29,10 +28,3 @@ def as_agent_result(value: Any, longest: int) -> AgentResult:
 def too_long(longest: int) -> Cause:
     message = f"the agent's answer has more than {longest:,} characters"
     return Cause("ValueError", f"{message}; shorten it, or raise llm.max_episode_tokens")
-
-
-def without_key(cause: Cause, key: str) -> Cause:
-    message, stack = (
-        text and text.replace(key, "[redacted]") for text in (cause.message, cause.traceback)
-    )
-    return replace(cause, message=message or "", traceback=stack)

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from headrace.diagnose.failure import Cause, shorten
 from headrace.errors import InputError
 from headrace.llm import limits
 from headrace.llm.envs import skyrl
+from headrace.llm.envs.calling import call_or_await
 from headrace.llm.rewards.results import as_result
 from headrace.llm.types import Message, RewardResult, Row
 from headrace.log import ignoring
@@ -91,14 +93,26 @@ def plan_episodes(llm: "LLMConfig", *, for_other_processes: bool) -> EpisodePlan
     )
 
 
+@dataclass
+class _Episode:
+    env: Any = None
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Keeps a request to close from overtaking a step."""
+    variables: dict[ContextVar[Any], Any] = field(default_factory=dict)
+    """The context variables that it has set, such as `decimal`'s. Each request is a new task."""
+
+
 class EnvServer:
-    """Answers `EnvRequest`s, and closes an episode's environment when it ends or fails."""
+    """Answers `EnvRequest`s, and closes an episode's environment when it ends or fails.
+
+    A child process awaits `answer` for many episodes at once. A call runs one request to its end.
+    """
 
     def __init__(self, plan: EpisodePlan) -> None:
         self.schemas: list[dict[str, Any]] = []
-        self._open: dict[int, Any] = {}
+        self._open: dict[int, _Episode] = {}
         self._longest_reply = plan.longest_reply
-        self._loop = asyncio.Runner()  # one for all calls, since they may share an async client
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)  # one for all calls, since they may share an async client
         self._make: Callable[[], Any]
         if plan.env:
             self._make = _env_factory(plan)
@@ -110,26 +124,43 @@ class EnvServer:
         self._make_for_evaluation = plan.for_evaluation and _env_factory(plan.for_evaluation)
 
     def __call__(self, request: EnvRequest) -> StepResult | Cause:
-        try:
-            reply = self._answer(request)
-        except limits.USER_ERRORS as error:
-            reply = limits.cause_of(error)
-        if isinstance(reply, Cause) or reply.done:
-            for episode in list(self._open) if request.episode == EVERY else [request.episode]:
-                with ignoring(
-                    *limits.USER_ERRORS, because="the episode's outcome is already known"
-                ):
-                    if close := getattr(self._open.pop(episode, None), "close", None):
-                        self._awaited(close())
+        # `Runner.run` would hold back Ctrl-C until a plain function had returned.
+        return self._runner.get_loop().run_until_complete(self.answer(request))
+
+    async def answer(self, request: EnvRequest) -> StepResult | Cause:
+        if request.episode == EVERY:
+            await asyncio.gather(*map(self._close, list(self._open)))
+            return StepResult(done=True)
+        if request.row is not None:
+            self._open[request.episode] = _Episode()
+        if not (episode := self._open.get(request.episode)):
+            return PROCESS_LOST if request.message else StepResult(done=True)
+        async with episode.turn:
+            given = copy_context()
+            for variable, value in episode.variables.items():
+                variable.set(value)
+            try:
+                reply = await self._answer(episode, request)
+            except limits.USER_ERRORS as error:
+                reply = limits.cause_of(error)
+            episode.variables = {k: v for k, v in copy_context().items() if given.get(k) is not v}
+            if isinstance(reply, Cause) or reply.done:
+                await self._close(request.episode)
         return reply
 
-    def _answer(self, request: EnvRequest) -> StepResult | Cause:
+    async def _close(self, number: int) -> None:
+        with ignoring(*limits.USER_ERRORS, because="the episode's outcome is already known"):
+            episode = self._open.pop(number, None)
+            if close := episode and getattr(episode.env, "close", None):
+                await call_or_await(close)
+
+    async def _answer(self, episode: _Episode, request: EnvRequest) -> StepResult | Cause:
         if request.row is not None:
             make = (request.is_evaluation and self._make_for_evaluation) or self._make
-            env = self._open[request.episode] = make()
+            env = episode.env = await call_or_await(make)
             seeded = "seed" in inspect.signature(env.reset).parameters
             options = {"seed": request.seed} if seeded else {}
-            opening = self._result(self._awaited(env.reset(request.row, **options)))
+            opening = self._result(await call_or_await(env.reset, request.row, **options))
             if opening.is_cut:
                 raise ValueError(
                     f"reset() returned more than {self._longest_reply:,} characters; "
@@ -138,9 +169,7 @@ class EnvServer:
             return opening
         if request.message is None:
             return StepResult(done=True)
-        if request.episode not in self._open:
-            return PROCESS_LOST
-        result = self._awaited(self._open[request.episode].step(request.message))
+        result = await call_or_await(episode.env.step, request.message)
         if not (isinstance(result, tuple | list) and len(result) == 3):
             shown = limits.excerpt(result)
             raise TypeError(f"step() should return (messages, reward, done), not {shown}")
@@ -162,9 +191,6 @@ class EnvServer:
             kept.append(message)
             room -= size
         return StepResult(_with_valid_text(kept), reward, done)
-
-    def _awaited(self, result: Any) -> Any:
-        return self._loop.run(result) if inspect.iscoroutine(result) else result
 
 
 def _env_factory(plan: EpisodePlan) -> Callable[[], Any]:

@@ -1,0 +1,98 @@
+"""Running `llm.agent_command`, from one child process that starts each episode's program."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+
+from headrace.diagnose.failure import Cause, shorten
+from headrace.diagnose.signals import signal_name
+from headrace.errors import InputError
+from headrace.llm import limits
+from headrace.llm.agents.function import agent_variables
+from headrace.llm.agents.results import as_agent_result, too_long
+from headrace.llm.agents.types import AgentResult, Endpoint
+from headrace.llm.types import Row
+from headrace.log import ignoring
+from headrace.posix import adopt_orphans
+from headrace.sandbox.dispatcher import describe_with
+from headrace.sandbox.program import Output, run_program
+from headrace.sandbox.user_code import frozen_script
+
+_PYTHONS = ("python", "python3")
+_BYTES_PER_CHARACTER = 12  # JSON writes an emoji as two escapes
+_LONGEST_LAST_WORDS = 300
+
+
+class CommandAgent:
+    """Runs episodes of `llm.agent_command`. Raises `InputError` if the program is not there."""
+
+    def __init__(self, command: Sequence[str], longest_answer: int) -> None:
+        self._command, self._longest_answer = list(command), longest_answer
+        program = frozen_script(command[0])
+        if not shutil.which(program):
+            if program not in _PYTHONS:
+                raise InputError(f"llm.agent_command: {_why_not_runnable(program)}")
+            self._command[0] = sys.executable
+        for part in command[1:]:
+            is_script = os.path.isabs(part) and part.endswith(".py")  # noqa: PTH117
+            if is_script and not os.path.exists(frozen_script(part)):  # noqa: PTH110
+                raise InputError(f"llm.agent_command: there is no file {part}; correct the path")
+        adopt_orphans()
+
+    async def answer(self, request: tuple[Row, Endpoint]) -> AgentResult:
+        row, endpoint = request
+        variables = os.environ | agent_variables(os.environ)
+        variables |= {
+            "OPENAI_BASE_URL": endpoint.base_url,
+            "OPENAI_API_KEY": endpoint.api_key,
+            "ANTHROPIC_BASE_URL": endpoint.base_url.removesuffix("/v1"),
+            "ANTHROPIC_API_KEY": endpoint.api_key,
+        }
+        output = Output(self._longest_answer * _BYTES_PER_CHARACTER)
+
+        def stderr() -> str | None:
+            text = output.stderr.decode(errors="replace").strip()
+            return f"The end of its stderr:\n{text}" if text else None
+
+        describe_with(stderr)
+        command = [frozen_script(part) for part in self._command]
+        stdin = json.dumps(row, default=str).encode() + b"\n"
+        try:
+            status = await run_program(command, stdin, variables, output, "OPENAI_API_KEY")
+        except OSError as error:
+            return Cause(type(error).__name__, f"the agent's program did not start: {error}")
+        if not status:
+            return self._result(output)
+        return _failure(status, stderr())
+
+    def _result(self, output: Output) -> AgentResult:
+        if len(output.last_line) > output.longest_line:
+            return too_long(self._longest_answer)
+        line = output.last_line.decode("utf-8-sig", errors="replace").strip()
+        value: object = line or None
+        with ignoring(ValueError, because="the line is text"):
+            parsed = limits.parse_json(line)
+            if not isinstance(parsed, list | dict) or (
+                isinstance(parsed, dict) and "score" in parsed
+            ):
+                value = parsed
+        return as_agent_result(value, self._longest_answer)
+
+
+def _failure(status: int, stderr: str | None) -> Cause:
+    last_words = f": {shorten(stderr.splitlines()[-1], _LONGEST_LAST_WORDS)}" if stderr else ""
+    if status < 0:
+        return Cause(signal_name(-status), f"the agent's program was killed{last_words}", stderr)
+    message = f"the agent's program exited with status {status}{last_words}"
+    return Cause("SystemExit", message, stderr)
+
+
+def _why_not_runnable(program: str) -> str:
+    if os.path.isfile(program):  # noqa: PTH113
+        fix = f'put its interpreter first, as in ["python", "{os.path.basename(program)}"]'  # noqa: PTH119
+        return f"{program} is not executable; run chmod +x on it, or {fix}"
+    if " " in program.strip():
+        return f"there is no program {program!r}; give each argument as an item of the list"
+    return f"there is no program {program!r}; install it, or give its full path"
