@@ -41,6 +41,11 @@ def has_legacy_data(start: Checkpoint | None) -> bool:
     return bool(start and start.resumes and start.manifest["workload"].get("legacy_data", True))
 
 
+def has_legacy_calls(start: Checkpoint | None) -> bool:
+    """Whether the run's `Chat` needs `legacy_calls`. A checkpoint without the key always does."""
+    return bool(start and start.resumes and start.manifest["workload"].get("legacy_calls", True))
+
+
 def without_secrets(identity: dict[str, str], start: Checkpoint | None) -> dict[str, str]:
     """Redact an identity. What the run's checkpoint already holds stays, so that it matches."""
     stored = start.manifest["identity"] if start and start.resumes else {}

@@ -1,11 +1,10 @@
-"""Tools: finding the calls in a model's reply, running them, and the built-in calculator."""
+"""Tools: running a model's calls, and the built-in calculator."""
 
 import ast
 import asyncio
 import inspect
 import json
 import operator
-import re
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
@@ -18,8 +17,6 @@ from headrace.llm.limits import LONGEST_EXCERPT, TOO_DEEP, is_too_deep, parse_js
 from headrace.llm.types import Message, Row
 from headrace.sandbox.user_code import Spec, as_input_error, built_in_or_own, deserialize
 
-_THOUGHT = re.compile(r"(?s)^.*</think>|<think>.*")
-_OPENING = re.compile(r'\{\s*"')
 _LONGEST_EXPRESSION = 200
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -29,21 +26,6 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }
-
-
-def find_calls(text: str) -> list[tuple[str, Any]]:
-    """Find each JSON object with a name and arguments, as Qwen, Hermes, Llama and Mistral write."""
-    text, calls, at = _THOUGHT.sub("", text), [], 0
-    while opening := _OPENING.search(text, at):
-        try:
-            value, at = json.JSONDecoder().raw_decode(text, opening.start())
-        except (ValueError, RecursionError):
-            at = opening.end()
-            continue
-        key = next((key for key in ("arguments", "parameters") if key in value), None)
-        if key and isinstance(value.get("name"), str):
-            calls.append((value["name"], value[key]))
-    return calls
 
 
 class Toolbox:
@@ -70,15 +52,8 @@ class Toolbox:
         """Return no messages, so that the row's own prompt opens the episode."""
 
     def step(self, message: Message) -> tuple[list[Message], float, bool]:
-        parsed = [call["function"] for call in message.get("tool_calls", ())]
-        calls = [(call["name"], call["arguments"]) for call in parsed]
-        replies = [
-            {"role": "tool", "name": name, "content": self._call(name, arguments)}
-            for name, arguments in calls or find_calls(message["content"])
-        ]
-        if not replies and "<tool_call>" in _THOUGHT.sub("", message["content"]):
-            error = 'Error: a call is one JSON object, with "name" and "arguments"'
-            replies = [{"role": "tool", "name": "", "content": error}]
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        replies = [{"role": "tool", "name": c["name"], "content": self._call(**c)} for c in calls]
         return replies, 0, not replies
 
     def _call(self, name: str, arguments: Any) -> str:
@@ -86,8 +61,6 @@ class Toolbox:
         if name not in self._tools:
             return f"Error: there is no tool {name!r:.60}; {suggest(name, self._tools)}"
         try:
-            if is_too_deep(arguments):
-                raise ValueError(f"the arguments are {TOO_DEEP}")
             given = parse_json(arguments) if isinstance(arguments, str) else arguments
             result = self._tools[name](**given)
             result = self._loop.run(result) if inspect.iscoroutine(result) else result

@@ -14,14 +14,15 @@ from headrace.config.llm import LLMConfig
 from headrace.config.rollout import RolloutConfig
 from headrace.core import clock
 from headrace.diagnose.failure import Cause
-from headrace.llm.data.prompts import Chat
+from headrace.llm.data.calls import with_ids
+from headrace.llm.data.chat import Chat
 from headrace.llm.envs.server import EVERY, EnvRequest, EpisodePlan, StepResult
 from headrace.llm.limits import cause_of
 from headrace.llm.rewards.loading import ENV
 from headrace.llm.rewards.results import episode_result
 from headrace.llm.rollout.event_loop import SteppedLoop
 from headrace.llm.rollout.group import Generate, OpenGroup, call
-from headrace.llm.types import PromptTask, RewardResult, Trajectory
+from headrace.llm.types import Message, PromptTask, RewardResult, Trajectory
 from headrace.sandbox.pool import ProcessPool
 
 _CLOSE_TIMEOUT_S = 1
@@ -96,8 +97,11 @@ class EnvEpisodes:
                 seed = (*request.seed, index, number)
                 turn = await generate(group, replace(request, seed=seed), 0)
                 trajectory.add_turn(turn)
-                message = self._chat.with_tool_calls(trajectory.messages[-1], turn)
-                reply = await call_env(message=message)
+                message, error = self._read_reply(trajectory, seed)
+                if error:
+                    reply = StepResult([{"role": "tool", "name": "", "content": error}])
+                else:
+                    reply = await call_env(message=message)
                 if isinstance(reply, StepResult):
                     trajectory.messages += reply.messages
                     turn.reward = reply.reward.score
@@ -114,6 +118,25 @@ class EnvEpisodes:
             trajectory.scores[ENV] = reply
         elif self._plan.env:
             trajectory.scores[ENV] = episode_result(earned)
+
+    def _read_reply(
+        self, trajectory: Trajectory, seed: tuple[int, ...]
+    ) -> tuple[Message, str | None]:
+        """Parse the last turn. Returns the message for the environment, and any error in a call.
+
+        The conversation keeps the text as it was sampled, unless the template cannot take that.
+        """
+        chat, turn, said = self._chat, trajectory.turns[-1], trajectory.messages[-1]
+        trajectory.answer = chat.answer(turn.text)
+        if trajectory.answer is None and self._plan.env:
+            return said, None
+        reply = chat.parse(turn.text, turn.context, lenient=True)
+        turn.is_malformed = reply.error is not None
+        calls = with_ids(reply.message.get("tool_calls", []), seed)
+        message = reply.message | ({"tool_calls": calls} if calls else {})
+        if trajectory.answer is not None or (calls and chat.needs_structure):
+            trajectory.messages[-1] = message
+        return message, reply.error
 
     def _context(self, trajectory: Trajectory, task: PromptTask) -> list[int]:
         last, limit = trajectory.turns[-1] if trajectory.turns else None, task.max_episode_tokens
