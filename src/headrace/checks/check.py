@@ -14,7 +14,7 @@ Status = Literal["ok", "warn", "fail"]
 Name = Literal[
     "gpus", "visible_devices", "driver", "torch", "placement", "cpus", "host_memory", "gpu_memory",
     "shared_memory", "disk", "temp_folder", "limits", "compiler", "versions",
-    "settings", "model", "data", "reward", "env",
+    "settings", "model", "data", "reward", "env", "agent",
 ]  # fmt: skip
 
 _INDENT = " " * 22

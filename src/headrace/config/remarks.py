@@ -41,7 +41,7 @@ def _ignored(config: Config) -> Iterator[tuple[str, list[str]]]:
             yield "without llm.engine=vllm", ["llm.weight_transfer", "llm.keep_kv_cache"]
         if not llm.has_turns:
             for_turns = ["llm.max_turns", "llm.max_episode_tokens", "llm.episode_timeout_s"]
-            yield "without llm.env or llm.tools", for_turns
+            yield "without llm.env, llm.tools or an agent", for_turns
         if not llm.overlong_buffer:
             yield "until llm.overlong_buffer is set", ["llm.overlong_penalty"]
         if "format" not in llm.rewards:

@@ -69,6 +69,8 @@ class Group:
     """The worker's time, CPU and memory use. Attached to about one group a second."""
     about: dict[str, int] = field(default_factory=dict)
     """The `about` of its task. The worker's host attaches it."""
+    incidents: dict[str, str] = field(default_factory=dict)
+    """Messages for the user, by kind. Only the first of each kind is shown."""
 
 
 @dataclass(frozen=True)

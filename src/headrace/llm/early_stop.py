@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from headrace.config.llm import LLMConfig
 from headrace.core.schedule import Outcome
 from headrace.core.types import Group
-from headrace.diagnose.failure import Failure, RunError
+from headrace.diagnose.failure import Cause, Failure, RunError
+from headrace.llm.agents.types import AGENT
 
 # The window holds two steps' groups, but never so few that a couple of unlucky calls end a run.
 _MIN_FAILURE_WINDOW = 8
@@ -43,7 +44,12 @@ def failed_rewards(groups: Sequence[Group]) -> Failure:
     if "messages" in example.record:
         culprit = "the reward, a tool or the environment"
         fix = "fix it, so that it handles anything that the model writes"
-    if example.error and example.error.message.startswith("llm.advantage"):
+    if any(isinstance(t.scores.get(AGENT), Cause) for t in example.payload or ()):
+        culprit = "the agent"
+        fix = "fix it, so that it returns whatever the model writes, and after a refused request"
+        if example.error and example.error.type == "TimeoutError":
+            fix = "make it return sooner, or raise the setting that is named"
+    elif example.error and example.error.message.startswith("llm.advantage"):
         culprit, fix = "llm.advantage", "make it return a finite number for any rewards"
     elif example.error and example.error.type == "TimeoutError":
         fix = "make it faster, or raise rollout.call_timeout_s"

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from headrace.analysis.answers import Answer
 from headrace.config import Config
@@ -14,6 +14,7 @@ from headrace.diagnose.failure import RunError, shorten
 from headrace.errors import InputError
 from headrace.llm import metrics
 from headrace.llm.accuracy import accuracy_metrics, graded, unscored
+from headrace.llm.data.agent_rows import AgentRows
 from headrace.llm.data.messages import shown
 from headrace.llm.data.prompts import Prompts
 from headrace.llm.early_stop import failed_rewards
@@ -35,7 +36,7 @@ class HeldOut:
         self,
         config: Config,
         llm: LLMConfig,
-        sets: dict[str, Prompts],
+        sets: Mapping[str, Prompts | AgentRows],
         builder: TaskBuilder,
         rewards: list[str],
     ) -> None:

@@ -3,9 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from statistics import fmean, pstdev
 
 from headrace.core.types import Group, Metrics
+from headrace.llm.types import Trajectory
 
 
 def reward_metrics(groups: Sequence[Group], prefix: str, parts_prefix: str) -> Metrics:
@@ -42,4 +44,13 @@ def length_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
     }
     if "messages" in groups[0].record:
         metrics[f"{prefix}turns_mean"] = fmean(len(trajectory.turns) for trajectory in trajectories)
+        metrics[f"{prefix}branches_mean"] = fmean(map(_branches, trajectories))
+        malformed = (turn.is_malformed for t in trajectories for turn in t.turns)
+        metrics[f"{prefix}malformed_calls"] = sum(malformed)
     return metrics
+
+
+def _branches(trajectory: Trajectory) -> int:
+    """The number of sequences that the learner computes for an episode: its tree's leaves."""
+    inputs = sorted(turn.context + turn.completion.tokens[:-1] for turn in trajectory.turns)
+    return len(inputs) - sum(later[: len(one)] == one for one, later in pairwise(inputs))

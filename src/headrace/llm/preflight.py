@@ -10,12 +10,15 @@ from headrace.checks.check import Check, Checklist, plural
 from headrace.config import Config
 from headrace.config.llm import LLMConfig
 from headrace.diagnose.failure import shorten
+from headrace.llm.agents.processes import AgentPlan, plan_agent
+from headrace.llm.agents.types import AGENT
 from headrace.llm.algorithms.grpo import load_advantage
+from headrace.llm.data.agent_rows import stand_in_prompt
 from headrace.llm.data.data_sets import is_data_set
 from headrace.llm.data.dataset import Dataset, Validator, read_dataset
 from headrace.llm.data.overlap import overlaps
 from headrace.llm.data.rows import Keys
-from headrace.llm.dry_run import Schemas, try_episodes, try_reward
+from headrace.llm.dry_run import Schemas, try_agent, try_episodes, try_reward
 from headrace.llm.envs.server import EpisodePlan, plan_episodes
 from headrace.llm.limits import valid_text
 from headrace.llm.rewards.builtin import BUILTINS, ambiguous_number
@@ -28,15 +31,23 @@ _Datasets = tuple[Dataset, dict[str, Dataset]]
 
 @dataclass(frozen=True)
 class ScoringSpec:
-    """The run's rewards, environment and tools, in a form that can be sent to a worker."""
+    """The run's rewards, and its environment, tools or agent, in a form to send to a worker."""
 
     rewards: RewardPlan
     episodes: EpisodePlan | None = None
     tools: Schemas = field(default_factory=list)
+    """Those of `llm.tools`, or those that the agent offered the model in its preflight check."""
+    agent: AgentPlan | None = None
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.episodes or self.agent)
 
     @property
     def reward_names(self) -> list[str]:
         names = list(self.rewards.specs)
+        if self.agent:
+            return [AGENT, *names]
         return [ENV, *names] if self.episodes and self.episodes.env else names
 
 
@@ -130,6 +141,14 @@ def _check_scoring(
         scoring = ScoringSpec(rewards)
     if not llm.has_turns:
         return scoring
+    if llm.has_agent:
+        with checklist.attempt("agent"):
+            agent = plan_agent(llm, for_other_processes=sandboxed)
+            row = rows[0] if rows and "agent" not in checklist.skip else None
+            check, agent, tools = try_agent(agent, row, config.deadlines.start_s)
+            checklist.add([check])
+            return scoring and replace(scoring, agent=agent, tools=tools)
+        return None
     with checklist.attempt("env"):
         episodes = plan_episodes(llm, for_other_processes=sandboxed)
         row = rows[0] if rows and "env" not in checklist.skip else None
@@ -149,7 +168,7 @@ def _check_scoring(
 def _read_datasets(
     config: Config, llm: LLMConfig, check: Validator | None, legacy: bool
 ) -> _Datasets:
-    keys = Keys(llm.prompt_key, llm.answer_key)
+    keys = Keys(llm.prompt_key, llm.answer_key, needs_prompt=not llm.has_agent)
     read = functools.partial(read_dataset, keys=keys, check=check, legacy=legacy)
     held_out = {
         name: read(source, f"eval.data.{name}" if config.eval.set_names else "eval.data")
@@ -183,7 +202,7 @@ def _example_sample(number: int, row: Row, llm: LLMConfig) -> Sample:
     """Make up a completion. The first is the row's answer, which a reward is likeliest to pay."""
     answer = valid_text(str(row.get(llm.answer_key, 1)))
     text = [answer, "42", "The answer is 7."][number]
-    prompt = row[llm.prompt_key]
+    prompt = stand_in_prompt(row, llm.prompt_key) if llm.has_agent else row[llm.prompt_key]
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     reply = {"role": "assistant", "content": text}
     return Sample(text, row, [*messages, reply], "stop", list(range(number + 1, number + 5)))

@@ -9,6 +9,7 @@ from typing import Any
 from headrace.config.llm import LLMConfig
 from headrace.core.types import Task
 from headrace.errors import InputError
+from headrace.llm.data.agent_rows import AgentRows, stand_in_prompt
 from headrace.llm.data.dataset import Dataset
 from headrace.llm.data.prompts import Chat, Prompts
 from headrace.llm.data.rows import Keys
@@ -33,15 +34,23 @@ class TaskBuilder:
         self._generated = itertools.count()
 
     def payload(
-        self, prompts: Prompts, index: int, samples: int, temperature: float, key: tuple[int, int]
+        self,
+        prompts: Prompts | AgentRows,
+        index: int,
+        samples: int,
+        temperature: float,
+        key: tuple[int, int],
     ) -> PromptTask:
         """Build the task for one row. `key` selects its random stream under the run's seed."""
         llm, row, seed = self._llm, prompts.dataset[index], (self._seed, *map(int, key))
-        (prompt,) = prompts.tokens([index])
+        if isinstance(prompts, AgentRows):
+            prompt: list[int] = []
+            messages = self._chat.opening(stand_in_prompt(row, llm.prompt_key))
+        else:
+            (prompt,), messages = prompts.tokens([index]), self._chat.opening(row[llm.prompt_key])
         request = Request(
             prompt, samples, llm.max_new_tokens, temperature, seed, top_p=llm.top_p, top_k=llm.top_k
         )
-        messages = self._chat.opening(row[llm.prompt_key])
         return PromptTask(request, row, messages, self._max_tokens, key[0] == Stream.EVAL)
 
     def unscored(self, given: Iterable[Any], temperature: float, context: int | None) -> list[Task]:

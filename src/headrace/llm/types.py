@@ -108,6 +108,8 @@ class Trajectory:
     """Set by the algorithm. None leaves the episode out of the loss and of its denominator."""
     answer: str | None = None
     """The text to score, where that is not the last turn's as it was sampled."""
+    side_calls: list[list[Message]] = field(default_factory=list)
+    """For each of an agent's calls that `messages` does not hold, its last two messages."""
 
     @property
     def length(self) -> int:

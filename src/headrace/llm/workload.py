@@ -17,7 +17,9 @@ from headrace.core.types import Group, Metrics, ResourceEstimate, Shortfall, Tas
 from headrace.diagnose.redact import redact
 from headrace.errors import InputError
 from headrace.llm import metrics, resume
+from headrace.llm.agents.types import AGENT
 from headrace.llm.algorithms.losses import load_loss
+from headrace.llm.data.agent_rows import AgentRows
 from headrace.llm.data.prompts import Chat, Prompts
 from headrace.llm.early_stop import EarlyStop
 from headrace.llm.engines.vllm.arguments import arguments, share_the_drivers_gpu, transfer_of
@@ -89,9 +91,8 @@ class LLMWorkload:
             "revision": model.source.revision,
             "old_logprobs": resume.old_logprobs(start, llm),
         }
-        self._llm = llm.model_copy(
-            update={"reward": "", "env": None, "env_config": {}, "tools": []} | resolved
-        )
+        code: dict[str, Any] = {"reward": "", "env": None, "env_config": {}, "tools": []}
+        self._llm = llm.model_copy(update=code | {"agent": llm.agent and AGENT} | resolved)
         self._state = {
             "old_logprobs": self._llm.old_logprobs,
             "legacy_data": inputs.train.legacy,
@@ -105,7 +106,10 @@ class LLMWorkload:
         if llm.has_turns:
             context = min(context or llm.max_episode_tokens, llm.max_episode_tokens)
         datasets = dict.fromkeys([inputs.train, *inputs.held_out.values()])
-        measured = {dataset: Prompts(dataset, chat, context, llm) for dataset in datasets}
+        measured = {
+            dataset: AgentRows(dataset) if llm.has_agent else Prompts(dataset, chat, context, llm)
+            for dataset in datasets
+        }
         self._train, prompt_sets = measured[inputs.train], measured.values()
         self._max_tokens = max(prompts.longest for prompts in prompt_sets) + llm.max_new_tokens
         if context and llm.has_turns:

@@ -166,7 +166,9 @@ def _record_work(events: Events, worker: str, task: Task, group: Group) -> None:
         about = {}
     if group.usage:
         events.note("account", worker, "account", **group.usage)
-    if group.error:
+    for name, message in group.incidents.items():
+        events.incident(name, message, worker)
+    if group.error and not any(str(group.error) in said for said in group.incidents.values()):
         message = f"a sample could not be scored: {group.error}"
         events.incident("reward_failed", message, worker)
 

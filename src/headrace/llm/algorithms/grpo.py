@@ -25,7 +25,9 @@ class GRPO:
         # With no reward at all a group always fails, so that a broken grader still ends the run.
         self.min_rewards = 2 if llm.on_reward_error == "skip" else 1
         self._advantage, self._policy_loss = load_advantage(llm.advantage), load_loss(llm.loss)
-        default = "constant" if llm.advantage == "dr_grpo" else "token"
+        # By tokens, an agent's episode would weigh more for every call that it made.
+        default = "sequence" if llm.has_agent else "token"
+        default = "constant" if llm.advantage == "dr_grpo" else default
         self.loss_average = llm.loss_average or ("sequence" if llm.loss == "gspo" else default)
         self.needs_reference = llm.kl_coef > 0
         self.metrics: dict[str, MetricAverage] = {"policy/clipfrac": "updates"}

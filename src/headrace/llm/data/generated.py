@@ -1,4 +1,4 @@
-"""Generated rows, for the `arithmetic` and `calculator` recipes."""
+"""Generated rows, for the built-in recipes."""
 
 import functools
 import itertools
@@ -9,6 +9,7 @@ from headrace.config.section import BUILTIN
 from headrace.llm.types import Row
 
 _HELD_OUT_PAIRS = 200
+_CITIES = ("Paris", "Rome", "Tokyo", "Cairo", "Lima", "Oslo", "Delhi", "Madrid", "Berlin", "Sydney")
 
 
 def _pairs(split: str) -> list[tuple[int, int]]:
@@ -45,8 +46,16 @@ def products(split: str) -> list[Row]:
     ]
 
 
+def orders(split: str) -> list[Row]:
+    """Orders that are on trucks. They have no prompt, since an agent writes that."""
+    return [
+        {"order": f"{'BCDE'[b % 4]}{a}", "truck": f"T{b}", "city": _CITIES[(a + b // 4) % 10]}
+        for a, b in _pairs(split)[: 50 if split == "test" else None]
+    ]
+
+
 GENERATED = {
     f"{BUILTIN}{make.__name__}-{split}": functools.partial(make, split)
-    for make in (sums, products)
+    for make in (sums, products, orders)
     for split in ("train", "test")
 }

@@ -62,6 +62,12 @@ class StopConditions:
         # A token is at least one byte. The extra token keeps a leading space from being trimmed.
         self._tail_tokens = max((len(string.encode()) for string in strings), default=0) + 1
 
+    def of(self, request: Request) -> "StopConditions":
+        """These conditions, with the request's own stop strings."""
+        if not request.stop:
+            return self
+        return StopConditions(self.tokens, [*self.strings, *request.stop], self._tokenizer)
+
     def has_stopped(self, tokens: list[int]) -> bool:
         if tokens[-1] in self.tokens:
             return True

@@ -6,6 +6,7 @@ from headrace.config.llm import LLMConfig
 from headrace.config.rollout import RolloutConfig
 from headrace.llm.data.prompts import Chat
 from headrace.llm.preflight import ScoringSpec
+from headrace.llm.rollout.agent_episode import AgentEpisodes
 from headrace.llm.rollout.env_episode import EnvEpisodes
 from headrace.llm.rollout.event_loop import SteppedLoop, outside_any_loop
 from headrace.llm.rollout.group import Generate, OpenGroup
@@ -18,14 +19,39 @@ class EpisodeRunner:
     """Runs episodes and scores them. It owns the loop, and the processes of the user's code."""
 
     def __init__(
-        self, llm: LLMConfig, rollout: RolloutConfig, spec: ScoringSpec, chat: Chat, warn_s: float
+        self,
+        llm: LLMConfig,
+        rollout: RolloutConfig,
+        spec: ScoringSpec,
+        chat: Chat,
+        warn_s: float,
+        stop_tokens: frozenset[int] = frozenset(),
     ) -> None:
         self.loop = loop = SteppedLoop()
+        self.envs: EnvEpisodes | None = None
+        self.agents: AgentEpisodes | None = None
         with outside_any_loop():  # with no processes, the user's code is loaded here
             self.scorer = EpisodeScorer(rollout, spec, chat, loop, warn_s)
-            self.envs = spec.episodes and EnvEpisodes(
-                llm, rollout, spec.episodes, chat, loop, warn_s
-            )
+            if spec.episodes:
+                self.envs = EnvEpisodes(llm, rollout, spec.episodes, chat, loop, warn_s)
+            if spec.agent:
+                self.agents = AgentEpisodes(
+                    llm,
+                    rollout,
+                    spec.agent,
+                    chat,
+                    loop,
+                    has_rewards=bool(spec.rewards.specs),
+                    stop_tokens=stop_tokens,
+                    warn_s=warn_s,
+                )
+
+    @property
+    def waiting_for(self) -> str:
+        """What the episodes are waiting for, when it is not the engine."""
+        if self.agents and self.agents.is_working:
+            return "agent"
+        return "environment" if self.envs and self.envs.waiting else "reward"
 
     @property
     def pools(self) -> list[ProcessPool]:
@@ -35,8 +61,8 @@ class EpisodeRunner:
         """Run a group's `index`th episode, and apply the rewards that score one at a time."""
         task = group.task
         trajectory = Trajectory(messages=list(task.messages), prompt_messages=len(task.messages))
-        if self.envs:
-            await self.envs.run(trajectory, group, index, generate)
+        if multi_turn := self.envs or self.agents:
+            await multi_turn.run(trajectory, group, index, generate)
         else:
             trajectory.add_turn(await generate(group, task.request, index))
         await self.scorer.score(group, trajectory)
@@ -44,5 +70,5 @@ class EpisodeRunner:
 
     def close(self) -> None:
         with outside_any_loop(), closing(self.loop), closing(self.scorer):
-            if self.envs:
-                self.envs.close()
+            if multi_turn := self.envs or self.agents:
+                multi_turn.close()

@@ -32,6 +32,9 @@ class OpenGroup:
     """The group's part of those seconds, which are split evenly among the groups in a step."""
     call_times: list[tuple[float, float]] = field(default_factory=list)
     """The wall and CPU seconds of each call to a sandbox process."""
+    agent_times: list[tuple[float, float]] = field(default_factory=list)
+    """The seconds that each episode's agent spent in its own code, and waiting for the model."""
+    incidents: dict[str, str] = field(default_factory=dict)
     future: asyncio.Task[None] = field(init=False)
 
 

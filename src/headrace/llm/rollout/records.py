@@ -6,10 +6,11 @@ from typing import Any
 
 from headrace.diagnose.failure import Cause, shorten
 from headrace.diagnose.redact import hide_remembered
+from headrace.llm.agents.types import AGENT
 from headrace.llm.data.messages import shown
 from headrace.llm.limits import LONGEST_EXCERPT, valid_text
 from headrace.llm.preflight import ScoringSpec
-from headrace.llm.types import RewardResult, Trajectory
+from headrace.llm.types import Message, RewardResult, Trajectory
 from headrace.watchdog import heartbeat
 
 _PROMPT_CHARACTERS = 1000
@@ -34,6 +35,8 @@ class GroupRecorder:
         """Return the group's fields. `errors` has the cause for each episode with no reward."""
         names, prompt = self._spec.reward_names, group[0].messages[group[0].prompt_messages - 1]
         results = [_results(trajectory, names) for trajectory in group]
+        if self._spec.agent and not any(AGENT in given for given in results):
+            names = names[1:]  # the agent returned its answers, and no reward
         record: dict[str, Any] = {
             "prompt": valid_text(shorten(shown(prompt), _PROMPT_CHARACTERS)),
             "completions": [trajectory.last_text for trajectory in group],
@@ -53,8 +56,12 @@ class GroupRecorder:
             record["reasons"] = reasons
         if numbers := self._numbers(results):
             record["reward_numbers"] = numbers
-        if self._spec.episodes:
+        if self._spec.has_turns:
             record["messages"] = [_messages(trajectory) for trajectory in group]
+        if any(trajectory.side_calls for trajectory in group):
+            record["side_calls"] = [
+                [list(map(_excerpt, call)) for call in t.side_calls] for t in group
+            ]
         return record
 
     def _numbers(self, results: list[_Results]) -> dict[str, list[float | None]]:
@@ -102,13 +109,24 @@ def _reason(results: _Results, error: Cause | None) -> str | None:
     return shorten(hide_remembered(text), _REASON_CHARACTERS) or None
 
 
-def _messages(trajectory: Trajectory) -> list[dict[str, str]]:
+def _messages(trajectory: Trajectory) -> list[Message]:
     """The messages after the prompt. What follows the last turn is shortened.
 
     The rest has been in the model's context, which bounds its length.
     """
     replies = trajectory.messages[trajectory.prompt_messages :]
-    recorded = [{"role": m["role"], "content": str(m["content"])} for m in replies]
+    recorded = list(map(_recorded, replies))
     seen = max((n for n, m in enumerate(recorded, 1) if m["role"] == "assistant"), default=0)
     recorded, unseen = recorded[:seen], recorded[seen : seen + _UNSEEN_MESSAGES]
-    return recorded + [m | {"content": shorten(m["content"], LONGEST_EXCERPT)} for m in unseen]
+    return recorded + list(map(_excerpt, unseen))
+
+
+def _recorded(message: Message) -> Message:
+    kept = {"role": message["role"], "content": str(message["content"])}
+    if message["role"] == "assistant":
+        kept |= {key: message[key] for key in ("reasoning_content", "tool_calls") if key in message}
+    return kept
+
+
+def _excerpt(message: Message) -> Message:
+    return _recorded(message) | {"content": shorten(str(message["content"]), LONGEST_EXCERPT)}

@@ -6,10 +6,10 @@ episodes run until each is waiting again.
 
 import asyncio
 import functools
-import itertools
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from headrace.analysis.profile import Cost
@@ -33,7 +33,8 @@ from headrace.llm.preflight import ScoringSpec
 from headrace.llm.rollout.episode import EpisodeRunner
 from headrace.llm.rollout.group import OpenGroup
 from headrace.llm.rollout.records import GroupRecorder
-from headrace.llm.types import Completion, PromptTask, Request, Trajectory, Turn
+from headrace.llm.rollout.sampler import Sampler
+from headrace.llm.types import PromptTask, Trajectory
 from headrace.runtime.devices import pick_device
 from headrace.runtime.weights import Weights
 from headrace.telemetry.events import Span
@@ -62,7 +63,7 @@ class LLMRolloutWorker:
         self._spec, self._algorithm = spec, algorithms.load_algorithm(llm)
         source, gpus = ModelSource(llm.model, llm.revision), rollout.gpus_per_worker
         tokenizer = source.tokenizer()
-        self._stopping = stopping = StopConditions(stop_tokens, llm.stop, tokenizer)
+        stopping = StopConditions(stop_tokens, llm.stop, tokenizer)
         chat = Chat(tokenizer, llm, spec.tools)
         if llm.engine == "vllm":
             self.engine: Engine = VllmEngine(llm, vllm_arguments, gpus, stopping)
@@ -70,15 +71,14 @@ class LLMRolloutWorker:
             load = functools.partial(_load_model, source, llm, gpus)
             self.engine = NativeEngine(load, stopping, llm.engine_args, shares_device=shares_device)
         self.dtype, self.notes = self.engine.dtype, self.engine.notes
-        self._runner = EpisodeRunner(llm, rollout, spec, chat, warn_s)
+        self._runner = EpisodeRunner(llm, rollout, spec, chat, warn_s, stop_tokens)
         self._recorder = GroupRecorder(spec)
         self._loop = self._runner.loop
         self._version = 0
         self._queued: dict[int, PromptTask] = {}
         self._open: dict[int, OpenGroup] = {}
         self._finished: dict[int, Group] = {}
-        self._request_ids = itertools.count()
-        self._requests: dict[int, tuple[OpenGroup, Request, list[asyncio.Future[Completion]]]] = {}
+        self._sampler = Sampler(self.engine, stopping)
         self._wait_times: defaultdict[str, float] = defaultdict(float)
 
     @property
@@ -96,10 +96,7 @@ class LLMRolloutWorker:
             self._finished.pop(group_id, None)
             if group := self._open.pop(group_id, None):
                 group.future.cancel()
-                for request_id in group.requests.values():
-                    self.engine.cancel(request_id)
-                    del self._requests[request_id]
-        self._loop.step()  # the cancelled episodes close their environments
+        self._loop.step()  # the cancelled episodes drop their requests and environments
         self._open_queued()
         self._loop.poll()
 
@@ -109,14 +106,13 @@ class LLMRolloutWorker:
 
     def advance(self) -> list[Group]:
         if self.engine.busy:
-            self._step_engine()
+            self._sampler.step()
         elif not self._finished:
             began = clock.now()
             self._loop.wait(_WAIT_S)
             heartbeat.beat()  # each call to the sandbox has its own deadline
             seconds = clock.now() - began
-            envs = self._runner.envs
-            self._wait_times["environment" if envs and envs.waiting else "reward"] += seconds
+            self._wait_times[self._runner.waiting_for] += seconds
             self._wait_times["idle"] += seconds
         self._loop.step()
         finished, self._finished = self._finished, {}
@@ -148,7 +144,9 @@ class LLMRolloutWorker:
         than the engine can decode at once.
         """
         limit = _OPEN_EPISODES_PER_SEQUENCE * self.engine.max_sequences
-        while self._queued and not (self._spec.episodes and self._open_episodes() >= limit):
+        if agents := self._runner.agents:
+            limit = min(limit, agents.max_episodes)
+        while self._queued and not (self._spec.has_turns and self._open_episodes() >= limit):
             group_id = next(iter(self._queued))
             group = OpenGroup(group_id, self._queued.pop(group_id), self._version)
             self._open[group_id], group.future = group, self._loop.start(self._run_group(group))
@@ -157,47 +155,19 @@ class LLMRolloutWorker:
         return sum(group.task.request.samples for group in self._open.values())
 
     async def _run_group(self, group: OpenGroup) -> None:
+        generate = self._sampler.generate
         if group.task.is_scored:
             count = group.task.request.samples
-            episodes = [self._runner.run(group, index, self._generate) for index in range(count)]
+            episodes = [self._runner.run(group, index, generate) for index in range(count)]
             trajectories = await asyncio.gather(*episodes)
             await self._runner.scorer.score_together(group, trajectories, self._version)
             result = await self._score(group, trajectories)
         else:
-            turn = await self._generate(group, group.task.request, 0)
+            turn = await generate(group, group.task.request, 0)
             result = Group(group.id, Outcome.ZERO_VARIANCE, group.version, [], turn.text)
         self._finished[group.id] = result
         del self._open[group.id]
         self._open_queued()
-
-    async def _generate(self, group: OpenGroup, request: Request, index: int) -> Turn:
-        """Return the request's `index`th sample. Every episode reaches the engine through this.
-
-        Episodes that pass the same `Request` object share one request to the engine, which then
-        computes their prompt once.
-        """
-        if id(request) not in group.requests:
-            group.requests[id(request)] = request_id = next(self._request_ids)
-            futures = [self._loop.create_future() for _ in range(request.samples)]
-            self._requests[request_id] = group, request, futures
-            self.engine.submit(request_id, request)
-        *_, futures = self._requests[group.requests[id(request)]]
-        completion = await futures[index]
-        return Turn(request.prompt, completion, self._stopping.text(completion.tokens))
-
-    def _step_engine(self) -> None:
-        began = clock.now()
-        generating = [group for group in self._open.values() if group.requests]
-        for request_id, index, completion in self.engine.step():
-            group, request, futures = self._requests[request_id]
-            group.last_completion_at = time.time()
-            futures[index].set_result(completion)
-            if all(future.done() for future in futures):
-                del self._requests[request_id], group.requests[id(request)]
-        seconds = clock.now() - began
-        for group in generating:
-            group.latency += seconds
-            group.engine_share += seconds / len(generating)
 
     async def _score(self, group: OpenGroup, trajectories: list[Trajectory]) -> Group:
         """Total the rewards, have the algorithm score the group, and build the result."""
@@ -229,6 +199,7 @@ class LLMRolloutWorker:
                 Span("reward", group.last_completion_at, time.time() - group.last_completion_at),
             ],
             error=errors[0] if errors else None,
+            incidents=group.incidents,
             cost=Cost(
                 own=group.engine_share,
                 latency=group.latency,
@@ -236,6 +207,8 @@ class LLMRolloutWorker:
                 rewards=tuple(round(seconds, 4) for seconds, _ in group.call_times),
                 reward_cpu=sum(cpu for _, cpu in group.call_times),
                 process_start=sum(pool.seconds_to_start for pool in pools),
+                agent_seconds=fmean([own for own, _ in group.agent_times] or [0]),
+                model_seconds=fmean([waited for _, waited in group.agent_times] or [0]),
             ),
         )
 

@@ -207,7 +207,7 @@ class NativeEngine:
         completion.tokens.append(token)
         completion.logprobs.append(logprob)
         completion.versions.append(self._version)
-        if self._stopping.has_stopped(completion.tokens):
+        if self._stopping.of(request).has_stopped(completion.tokens):
             completion.finish_reason = "stop"
         elif len(completion.tokens) == request.max_new_tokens:
             completion.finish_reason = "length"

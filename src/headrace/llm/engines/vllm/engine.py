@@ -216,7 +216,7 @@ class VllmEngine:
             for span in part.weight_versions:
                 completion.versions += [int(span.version)] * (span.end - span.start)
             del completion.versions[len(completion.tokens) :]
-            stopped = self._stopping.has_stopped(completion.tokens)
+            stopped = self._stopping.of(request).has_stopped(completion.tokens)
             completion.finish_reason = "stop" if stopped else part.finish_reason
             self._finished.put((number, (request_id, index, completion)))
         except Exception as error:
@@ -225,7 +225,7 @@ class VllmEngine:
     def _sampling(self, request: Request, index: int) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        strings = list(self._stopping.strings)
+        strings = list(self._stopping.of(request).strings)
         return SamplingParams(
             max_tokens=request.max_new_tokens,
             temperature=request.temperature,
