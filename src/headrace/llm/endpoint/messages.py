@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from starlette.responses import Response
 
@@ -49,9 +50,10 @@ def _request(body: Fields) -> ChatRequest:
     output = body.child("output_config")
     output.refuse_rest(["effort"], {"format": params.NO_FORMAT})
     choice = body.child("tool_choice")
+    messages = _conversation(body)
     request = params.chat_request(
         body,
-        _conversation(body),
+        messages,
         [_tool(tool) for tool in body.children("tools")],
         _tool_choice(choice),
         parallel=not choice.get("disable_parallel_tool_use", bool),
@@ -59,7 +61,10 @@ def _request(body: Fields) -> ChatRequest:
         stop=params.stop_strings(body, "stop_sequences"),
     )
     body.refuse_rest(_IGNORED, _FIXES)
-    return request
+    last = messages[-1]
+    if last.get("tool_calls"):
+        raise invalid("messages", "ends with a tool_use block, so add its tool_result")
+    return replace(request, is_prefill=last["role"] == "assistant")
 
 
 def _tool(tool: Fields) -> Json:
@@ -97,6 +102,8 @@ def _conversation(body: Fields) -> list[Message]:
                 messages[-1] = params.joined(messages[-1], message)
             else:
                 messages[-1]["content"] += "\n\n" + message["content"]
+    if len(messages) > 1 and messages[-1] == params.assistant_message("", None, []):
+        messages.pop()  # an empty prefill
     return messages
 
 

@@ -24,6 +24,9 @@ class ChatRequest:
     """What the request sets of `temperature`, `top_p`, `top_k`, `seed` and the penalties."""
     is_retry: bool = False
     """Whether the client says that it has sent this request before."""
+    is_prefill: bool = False
+    """Whether the reply continues the last message, which is the assistant's, as in Anthropic's
+    API. In OpenAI's, the reply is always a new message."""
 
 
 @dataclass(frozen=True)
