@@ -3,8 +3,9 @@
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field, replace
 
+from headrace.llm.data.calls import with_ids
+from headrace.llm.data.chat import Chat
 from headrace.llm.data.history import TokenHistory
-from headrace.llm.data.prompts import Chat
 from headrace.llm.endpoint.types import ChatReply, ChatRequest, ContextLengthError, RequestError
 from headrace.llm.limits import longest_text
 from headrace.llm.types import Message, Request, Turn
@@ -46,7 +47,7 @@ class Completer:
             raise RequestError(str(problem), "tools") from None
         messages = chat.opening(request.messages)
         reply, turn, error = await self._sample(chat, messages, request, defaults)
-        if error and reply.finish_reason != "length" and messages[-1]["role"] != "assistant":
+        if error and reply.finish_reason != "length" and not request.is_prefill:
             corrections = [reply.message, {"role": "user", "content": error}]
             again = replace(defaults, seed=(*defaults.seed, 1))
             with ignoring(RequestError, because="the client then gets the malformed call as text"):
@@ -59,7 +60,9 @@ class Completer:
     ) -> tuple[ChatReply, Turn, str | None]:
         """Return the reply, its turn, and the error for the model if its call is malformed."""
         try:
-            history = max((n for n, m in enumerate(messages, 1) if _is_reply(m)), default=0)
+            history = max(
+                (n for n, m in enumerate(messages, 1) if m["role"] == "assistant"), default=0
+            )
             prompt = chat.render(messages, history)
             is_forced = request.tool_choice == "required"
             # The opening of a forced call is a part of the prompt, so it is never trained on.
@@ -82,7 +85,7 @@ class Completer:
         if calls := message.get("tool_calls"):
             calls = calls if request.parallel_tool_calls else calls[:1]
             message["tool_calls"] = with_ids(calls, defaults.seed)
-        if not (stop or _is_reply(messages[-1])):
+        if not (stop or request.is_prefill):
             with ignoring(ValueError, because="the next prompt then starts a branch"):
                 whole = chat.render([*messages, message], history, generation_prompt=False)
                 self._history.add_rendering(prompt, turn, len(before), whole)
@@ -102,7 +105,3 @@ class Completer:
         if len(context := self._history.encode(prompt)) >= self._max_tokens:
             raise ContextLengthError(len(context), self._max_tokens, self._fix)
         return context
-
-
-def _is_reply(message: Message) -> bool:
-    return bool(message["role"] == "assistant")

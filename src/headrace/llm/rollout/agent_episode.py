@@ -13,15 +13,15 @@ from headrace.llm.agents.completer import Completer, Exchange
 from headrace.llm.agents.processes import AgentPlan, Agents
 from headrace.llm.agents.session import EpisodeSession
 from headrace.llm.agents.types import AGENT, AgentResult, Endpoint, RunningAgent
-from headrace.llm.data.prompts import Chat
+from headrace.llm.data.chat import Chat
 from headrace.llm.endpoint.server import EndpointServer
 from headrace.llm.endpoint.types import ChatRequest
-from headrace.llm.envs.server import PROCESS_LOST
 from headrace.llm.limits import excerpt
 from headrace.llm.rollout.event_loop import SteppedLoop
 from headrace.llm.rollout.group import Generate, OpenGroup
 from headrace.llm.types import Message, RewardResult, Trajectory
 from headrace.log import ignoring
+from headrace.sandbox.dispatcher import PROCESS_LOST
 from headrace.watchdog import heartbeat
 
 _CHECK_EVERY_S = 0.25
