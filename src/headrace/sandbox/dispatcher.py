@@ -185,7 +185,9 @@ class Dispatcher:
     def handle(self, order: Order) -> None:
         if order.kind == "start":
             self._unanswered[order.job] = new = _Job(order.job)
-            self._loop.call_soon_threadsafe(self._start, new, order.value, context=self._context.copy())
+            self._loop.call_soon_threadsafe(
+                self._start, new, order.value, context=self._context.copy()
+            )
         elif order.kind == "describe":
             if job := self._unanswered.get(order.job):
                 self._report(Report("described", job.id, self._stack(job)))

@@ -73,7 +73,7 @@ class FrozenFolder:
         return False
 
     def write_copy(self, into: Path) -> None:
-        """Write the files for a program to run. Links to what is beside them let it find its data."""
+        """Write the files for a program to run, with links to the data that is beside them."""
         for file, source in self.sources.items():
             copy = into / file.relative_to(self.path)
             copy.parent.mkdir(parents=True, exist_ok=True)

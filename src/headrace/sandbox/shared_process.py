@@ -80,10 +80,11 @@ class SharedProcess:
         *,
         times_calls: bool = False,
         grace_s: float = 0,
+        preflight: bool = False,
     ) -> None:
         self._service, self._code, self._deadline = service, code, deadline
         self._lock, self._on_change = lock, on_change
-        self._times_calls, self._grace_s = times_calls, grace_s
+        self._times_calls, self._grace_s, self._preflight = times_calls, grace_s, preflight
         self.calls: dict[int, Call] = {}
         self.has_loaded = False
         self.load_error: Exception | None = None
@@ -132,7 +133,7 @@ class SharedProcess:
 
     def _serve(self) -> None:
         try:
-            child = Subprocess(self._service, self._deadline.limit_s, math.inf)
+            child = Subprocess(self._service, self._deadline.limit_s, math.inf, self._preflight)
             with closing(child):
                 with self._lock:
                     self._child = child

@@ -7,12 +7,15 @@ from collections.abc import Mapping
 
 from headrace.errors import InputError
 from headrace.llm import limits
+from headrace.llm.agents.global_keys import KeyInGlobal, in_environment, in_modules
 from headrace.llm.agents.results import as_agent_result
 from headrace.llm.agents.types import AgentResult, Endpoint
 from headrace.llm.types import Row
 from headrace.sandbox.user_code import Spec, as_input_error, deserialize, load_callable
 
 _LOOPBACK = ("127.0.0.1", "localhost")
+_SEARCHES = 2
+"""Modules are searched for a key only after a process's first episodes, as that is slow."""
 
 
 def agent_variables(current: Mapping[str, str]) -> dict[str, str]:
@@ -29,7 +32,9 @@ class FunctionAgent:
     """Runs episodes of `llm.agent`: a coroutine on the event loop, a plain function on a thread."""
 
     def __init__(self, function: Spec, longest_answer: int) -> None:
-        self._longest_answer = longest_answer
+        self._longest_answer, self._searches_left = longest_answer, _SEARCHES
+        self._keys: set[str] = set()  # those of the episodes that are under way
+        self._key_is_in: str | None = None
         os.environ.update(agent_variables(os.environ))
         with as_input_error("llm.agent failed to load"):
             self._function = function = load_callable(deserialize(function), "llm.agent")
@@ -42,7 +47,20 @@ class FunctionAgent:
                 f"llm.agent takes {signature}; write it as {name}(row, endpoint)"
             ) from None
 
-    async def answer(self, request: tuple[Row, Endpoint]) -> AgentResult:
+    async def answer(self, request: tuple[Row, Endpoint]) -> AgentResult | KeyInGlobal:
+        key = request[1].api_key
+        # An agent may put the environment back at its end, so it is also read while others run.
+        self._key_is_in = self._key_is_in or in_environment(self._keys)
+        self._keys.add(key)
+        result = await self._run(request)
+        self._key_is_in = self._key_is_in or in_environment(self._keys)
+        if self._searches_left and not self._key_is_in:
+            self._searches_left -= 1
+            self._key_is_in = in_modules(self._keys)
+        self._keys.discard(key)
+        return KeyInGlobal(result, self._key_is_in) if self._key_is_in else result
+
+    async def _run(self, request: tuple[Row, Endpoint]) -> AgentResult:
         try:
             if inspect.iscoroutinefunction(self._function):
                 value = self._function(*request)

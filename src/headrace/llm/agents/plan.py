@@ -23,6 +23,8 @@ class AgentPlan:
     """The most characters that an answer may have."""
     shares_process: bool = True
     """False for a function that keeps its episode's key in a global."""
+    reuses_process: bool = True
+    """False for a function that goes on using the first key that it was given."""
 
     @property
     def setting(self) -> str:

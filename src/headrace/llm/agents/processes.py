@@ -7,16 +7,19 @@ import functools
 import math
 import threading
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from headrace.diagnose.failure import Cause
+from headrace.llm.agents import global_keys
+from headrace.llm.agents.global_keys import KeyInGlobal
 from headrace.llm.agents.plan import AgentPlan, plan_agent
-from headrace.llm.agents.types import Endpoint, RunningAgent
+from headrace.llm.agents.results import without_key
+from headrace.llm.agents.types import AgentResult, Endpoint, RunningAgent
 from headrace.llm.types import Row
 from headrace.posix import allowed_cpus
 from headrace.sandbox.code_upload import current_bundle
+from headrace.sandbox.dispatcher import PROCESS_LOST
 from headrace.sandbox.shared_process import Call, SharedProcess, SharedThread
 from headrace.watchdog import heartbeat, stacks
 from headrace.watchdog.state import Deadline
@@ -31,34 +34,41 @@ _PROGRAMS_PER_PROCESS = 4
 """Episodes with a process each, for each of `rollout.reward_processes`. They mostly wait, so memory
 is the limit: the default of 16 programs that import an SDK takes about 1.5 GB."""
 _GRACE_S = 3
-_HIDDEN = "[redacted]"
 
 
 @dataclass(eq=False, kw_only=True)
 class _Episode(Call):
-    stopper: Callable[["_Episode", str], None]
+    """A `RunningAgent`. Its request is the row and the endpoint."""
+
+    agents: "Agents"
+    is_alone: bool = False
 
     @property
     def has_started(self) -> bool:
         return self.began is not None
 
     def stop(self, why: str) -> None:
-        self.stopper(self, why)
+        self.agents._stop(self, why)
 
     def finish(self, answer: Any) -> None:
-        if isinstance(answer, Cause):
-            key = self.request[1].api_key
-            message, stack = answer.message.replace(key, _HIDDEN), answer.traceback
-            answer = Cause(answer.type, message, stack and stack.replace(key, _HIDDEN)).redacted()
-        super().finish(answer)
+        if isinstance(answer, KeyInGlobal):
+            answer = self.agents._on_key_in_global(self, answer)
+        key = self.request[1].api_key
+        super().finish(without_key(answer, key) if isinstance(answer, Cause) else answer)
 
 
 @dataclass
 class _Lane:
     """The episodes that wait for one kind of process, and the processes of that kind."""
 
-    waiting: deque[Call] = field(default_factory=deque)
+    waiting: deque[Any] = field(default_factory=deque)
     processes: list[SharedProcess] = field(default_factory=list)
+    retired: list[SharedProcess] = field(default_factory=list)
+    """Those that take no more episodes. Each is killed once its own have ended."""
+
+    @property
+    def all(self) -> list[SharedProcess]:
+        return [*self.processes, *self.retired]
 
 
 class Agents:
@@ -78,7 +88,6 @@ class Agents:
             grace_s=_GRACE_S,
         )
         self._shared, self._alone = _Lane(), _Lane()
-        self._retired: list[SharedProcess] = []
         self._closed = self._has_noted_blocking = False
 
     @property
@@ -93,11 +102,11 @@ class Agents:
 
         If the agent does not load, the episode's future has an `InputError`.
         """
-        # A command has a process of its own anyway.
-        alone = (alone or not self._plan.shares_process) and not self._plan.command
-        lane = self._alone if alone else self._shared
-        episode = _Episode((row, endpoint), stopper=functools.partial(self._stop, lane))
+        episode = _Episode((row, endpoint), agents=self)
         with self._lock:
+            # A command has a process of its own anyway.
+            alone = (alone or not self._plan.shares_process) and not self._plan.command
+            lane = self._alone if alone else self._shared
             lane.waiting.append(episode)
             self._on_change(lane, [])
         return episode
@@ -106,56 +115,71 @@ class Agents:
         """Kill the processes, with whatever they started."""
         with self._lock:
             self._closed = True
-            processes = [*self._shared.processes, *self._alone.processes, *self._retired]
-            for process in processes:
+            for process in (processes := [*self._shared.all, *self._alone.all]):
                 process.kill()
         for process in processes:
             process.join()
 
-    def _stop(self, lane: _Lane, episode: _Episode, why: str) -> None:
+    def _stop(self, episode: _Episode, why: str) -> None:
         with self._lock:
-            if episode in lane.waiting:
-                lane.waiting.remove(episode)
-                episode.finish(Cause("TimeoutError", why))
-            for process in (*lane.processes, *self._retired):
-                if episode.id in process.calls:
-                    process.stop(episode, why)
-                    # What is left of the episode could use the next one's key.
-                    process.is_retired |= lane is self._alone
+            for lane in (self._shared, self._alone):
+                if episode in lane.waiting:
+                    lane.waiting.remove(episode)
+                    episode.finish(Cause("TimeoutError", why))
+                for process in lane.all:
+                    if episode.id in process.calls:
+                        process.stop(episode, why)
+                        # What is left of the episode could use the next one's key.
+                        process.is_retired |= episode.is_alone
+
+    def _on_key_in_global(self, episode: _Episode, found: KeyInGlobal) -> AgentResult:
+        """Stop sharing processes. Episodes that did may have used one another's keys."""
+        if episode.is_alone:
+            return found.result
+        if self._plan.shares_process:
+            self._plan = replace(self._plan, shares_process=False)
+            heartbeat.notify(f"llm.agent {global_keys.described(found.where)}; {global_keys.FIX}")
+            for process in self._shared.all:
+                process.kill()
+        return PROCESS_LOST
 
     def _on_change(self, lane: _Lane, not_begun: list[Call]) -> None:
-        lane.waiting.extendleft(reversed(not_begun))
         if self._closed:
             return
+        lane.waiting.extendleft(reversed(not_begun))
         for process in [one for one in lane.processes if one.is_retired or one.has_ended]:
             lane.processes.remove(process)
-            self._retired.append(process)
+            lane.retired.append(process)
             while process.load_error and lane.waiting:
                 lane.waiting.popleft().finish(process.load_error)
-        for process in self._retired:
+        for process in lane.retired:
             if not (process.calls or process.has_ended):
                 process.kill()
-        self._retired = [process for process in self._retired if not process.is_gone]
-        if lane is self._alone:
-            self._assign_alone(lane)
-        else:
-            self._assign_shared(lane)
-            self._note_blocking(lane)
+        lane.retired = [process for process in lane.retired if not process.is_gone]
+        if not self._plan.shares_process:
+            self._alone.waiting += self._shared.waiting
+            self._shared.waiting.clear()
+        self._assign_alone(self._alone)
+        self._assign_shared(self._shared)
+        self._note_blocking(self._shared)
 
     def _assign_alone(self, lane: _Lane) -> None:
         for process in lane.processes:
-            if lane.waiting and process.has_loaded and not process.calls:
+            is_free = process.has_loaded and not (process.is_retired or process.has_ended)
+            if lane.waiting and is_free and not process.calls:
+                lane.waiting[0].is_alone = True
                 process.submit(lane.waiting.popleft())
+                process.is_retired = not self._plan.reuses_process
         limit = self._processes if self._plan.shares_process else self.max_episodes
+        room = limit - sum(not process.has_ended for process in lane.all)
         loading = sum(not process.has_loaded for process in lane.processes)
         # Only a few load at once, since those that are running may soon be free.
-        wanted = min(len(lane.waiting), allowed_cpus()) - loading
-        self._add(lane, min(wanted, limit - len(lane.processes)))
+        self._add(lane, min(min(len(lane.waiting), allowed_cpus()) - loading, room))
 
     def _assign_shared(self, lane: _Lane) -> None:
         if not lane.waiting:
             return
-        running = sum(len(process.calls) for process in (*lane.processes, *self._retired))
+        running = sum(len(process.calls) for process in lane.all)
         usable = [process for process in lane.processes if not process.blocked_in]
         # The other half of the cores is left to the engine and the endpoint.
         most = 1 if self._plan.command else max(allowed_cpus() // 2, 1)

@@ -8,6 +8,8 @@ from headrace.llm import limits
 from headrace.llm.agents.types import AgentResult
 from headrace.llm.rewards.results import as_result
 
+_HIDDEN = "[redacted]"
+
 
 def as_agent_result(value: Any, longest: int) -> AgentResult:
     if value is None:
@@ -23,6 +25,12 @@ def as_agent_result(value: Any, longest: int) -> AgentResult:
         f"the agent returned {limits.excerpt(value)}, of type {type(value).__name__}; "
         'return a reward (a number, or a dict with a "score"), the final answer as text, or None',
     )
+
+
+def without_key(cause: Cause, key: str) -> Cause:
+    """Hide the episode's key, and the secrets that this process knows of."""
+    message, stack = cause.message.replace(key, _HIDDEN), cause.traceback
+    return Cause(cause.type, message, stack and stack.replace(key, _HIDDEN)).redacted()
 
 
 def too_long(longest: int) -> Cause:

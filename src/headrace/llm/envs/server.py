@@ -112,7 +112,9 @@ class EnvServer:
         self.schemas: list[dict[str, Any]] = []
         self._open: dict[int, _Episode] = {}
         self._longest_reply = plan.longest_reply
-        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)  # one for all calls, since they may share an async client
+        self._runner = asyncio.Runner(
+            loop_factory=asyncio.new_event_loop
+        )  # one for all calls, since they may share an async client
         self._make: Callable[[], Any]
         if plan.env:
             self._make = _env_factory(plan)
