@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from headrace.config.judge import JudgeConfig
+from headrace.config.judge import JudgeConfig, RateLimitConfig
 from headrace.config.objects import Arguments, Code, Codes, listed
 from headrace.config.section import Location, Names, Section, Text
 from headrace.errors import suggest
@@ -249,6 +249,7 @@ class LLMConfig(Section):
     """
     engine_args: EngineArgs = Field(default_factory=EngineArgs)
     judge: JudgeConfig = Field(default_factory=JudgeConfig)
+    rate_limit: RateLimitConfig = Field(default_factory=RateLimitConfig)
 
     @property
     def rewards(self) -> list[Any]:
