@@ -15,10 +15,11 @@ from pydantic import (
 
 from headrace.config.judge import JudgeConfig, RateLimitConfig
 from headrace.config.objects import Arguments, Code, Codes, listed
-from headrace.config.section import Location, Names, Section, Text
+from headrace.config.section import EPISODES, REASONING_GYM, Location, Names, Section, Text
 from headrace.errors import suggest
 
 NATIVE_MAX_NUM_SEQS = 256
+_OPENENV = "openenv:"
 _AGENTS = ("agent", "agent_command")
 _AGENT_MAX_TURNS = 64
 _NATIVE_ARGS = ("kv_cache_memory_bytes", "max_num_seqs")
@@ -86,8 +87,9 @@ class LLMConfig(Section):
     a GPU that supports it, and float32 otherwise.
     """
     data: Location
-    """The training rows: a JSONL, JSON, CSV, TSV or Parquet file, a saved Hugging Face data set, or
-    `hf:NAME` for one on the Hub.
+    """The training rows: a JSONL, JSON, CSV, TSV or Parquet file, a saved Hugging Face data set,
+    `hf:NAME` for one on the Hub, or `reasoning-gym:TASK`. With an OpenEnv server, it is
+    `builtin:episodes` unless set.
     """
     prompt_key: Text = "prompt"
     """The field of a row that holds the prompt, as a string or a list of chat messages."""
@@ -107,7 +109,8 @@ class LLMConfig(Section):
     """If true, prompts that are too long are skipped and counted. If false, they are an error."""
     reward: Codes = Field(default_factory=list)
     """The reward function, or a list of them. Each is a built-in's name, `file.py:function`,
-    `module:function` or a Python callable.
+    `module:function` or a Python callable. With `reasoning-gym:` data, and no environment or agent,
+    it is `reasoning_gym` unless set.
     """
     reward_weights: list[float] = Field(default_factory=list)
     """The weight of each reward function in the total reward. If empty, every weight is 1."""
@@ -120,7 +123,8 @@ class LLMConfig(Section):
     `lowest` gives it the lowest reward in its group, and a number gives it that number.
     """
     env: Code | None = None
-    """An environment for episodes of several turns: `file.py:Class`, a Python class, or `skyrl:ID`.
+    """An environment for episodes of several turns: `file.py:Class`, a Python class, `skyrl:ID`,
+    or `openenv:URL`.
     """
     env_config: Arguments = Field(default_factory=dict)
     """Keyword arguments for the environment."""
@@ -262,6 +266,23 @@ class LLMConfig(Section):
     @property
     def has_agent(self) -> bool:
         return bool(self.agent or self.agent_command)
+
+    @property
+    def needs_prompt(self) -> bool:
+        """Whether a row must have a prompt. An agent or an OpenEnv server may write its own."""
+        return not (self.has_agent or str(self.env).startswith(_OPENENV))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _libraries_bring_rows_or_rewards(cls, settings: Any) -> Any:
+        if not isinstance(settings, dict):
+            return settings
+        if str(settings.get("env")).startswith(_OPENENV):
+            return {"data": EPISODES} | settings
+        has_reward = any(map(settings.get, ("reward", "env", *_AGENTS)))
+        if str(settings.get("data")).startswith(REASONING_GYM) and not has_reward:
+            return settings | {"reward": "reasoning_gym"}
+        return settings
 
     @model_validator(mode="before")
     @classmethod

@@ -14,6 +14,8 @@ from headrace.errors import InputError
 
 BUILTIN = "builtin:"  # The prefix of a data set that Headrace generates.
 HUB = "hf:"  # The prefix of a data set on the Hugging Face Hub.
+REASONING_GYM = "reasoning-gym:"  # The prefix of rows that the library of that name generates.
+EPISODES = f"{BUILTIN}episodes"  # Rows of only a seed, for an environment that sets the task.
 
 Text = Annotated[str, Field(min_length=1)]
 Location = Annotated[

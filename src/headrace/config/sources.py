@@ -20,7 +20,7 @@ from headrace.config.limits import (
 )
 from headrace.config.schema import settings_of
 from headrace.config.secrets import PLACEHOLDER, SETS, VARIABLE, Keys, Redaction, redacted_line
-from headrace.config.section import BUILTIN, HUB
+from headrace.config.section import BUILTIN, HUB, REASONING_GYM
 from headrace.config.variables import value_at
 from headrace.errors import InputError, abridged, suggest
 from headrace.recipes import recipes
@@ -229,4 +229,5 @@ def _anchored(name: str, value: Any, base: Path) -> Any:
         # Unlike pathlib, os.path does not raise for a name that is too long.
         is_path = value.startswith((".", "~")) or os.path.exists(absolute(value))  # noqa: PTH110
         return absolute(value) if is_path else value
-    return value if value.startswith((BUILTIN, HUB)) or "://" in value else absolute(value)
+    is_named = value.startswith((BUILTIN, HUB, REASONING_GYM)) or "://" in value
+    return value if is_named else absolute(value)

@@ -14,13 +14,14 @@ from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
 
-from headrace.config.section import BUILTIN, HUB
+from headrace.config.section import BUILTIN, EPISODES, HUB, REASONING_GYM
 from headrace.diagnose.redact import redact
 from headrace.errors import InputError, suggest
 from headrace.llm.data import arrow
 from headrace.llm.data.data_sets import is_data_set, open_split
 from headrace.llm.data.generated import GENERATED
 from headrace.llm.data.messages import EXTRA_FIELDS, shown
+from headrace.llm.data.reasoning_tasks import generate_rows
 from headrace.llm.data.rows import LARGEST_ROW, Keys, Numbered, read_rows, tidy_names, too_large
 from headrace.llm.data.totals import without_totals
 from headrace.llm.limits import TOO_DEEP, is_too_deep
@@ -28,6 +29,7 @@ from headrace.llm.types import Message, Row
 from headrace.text import read_text
 
 _SCALARS = {str, int, float, bool, type(None)}
+_TRAINING_SEEDS, _HELD_OUT_SEEDS = range(10_000), range(10_000, 10_050)
 
 Validator = Callable[[Any], str | None]
 """Returns what is wrong with a row's answer, or None if a reward can use it."""
@@ -160,9 +162,17 @@ def read_dataset(
         else:
             read_text(path, setting, add_text, dataset.notes)
 
-    if source.startswith(BUILTIN):
+    is_held_out = setting != "llm.data"
+    if source.startswith(REASONING_GYM):
+        rows = generate_rows(source, setting, keys, is_held_out=is_held_out)
+        dataset.add(enumerate(rows, 1), source, "row")
+    elif source == EPISODES:
+        seeds = _HELD_OUT_SEEDS if is_held_out else _TRAINING_SEEDS
+        dataset.add(enumerate(({"seed": seed} for seed in seeds), 1), source, "row")
+    elif source.startswith(BUILTIN):
         if source not in GENERATED:
-            raise InputError(f"{setting}: no data set {source}; {suggest(source, GENERATED)}")
+            hint = suggest(source, [*GENERATED, EPISODES])
+            raise InputError(f"{setting}: no data set {source}; {hint}")
         dataset.add(enumerate(GENERATED[source](), 1), source, "row")
     elif is_data_set(source):
         if isinstance(split := open_split(source, setting, legacy=legacy), list):
