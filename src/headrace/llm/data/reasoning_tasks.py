@@ -29,13 +29,24 @@ _MOST_MISSES = 200
 _TIMEOUT_S = 3600
 
 
-def require_library(setting: str) -> None:
+def scorer(*, is_sandboxed: bool) -> str:
+    """Name the function behind the `reasoning_gym` reward, without importing it."""
+    _require_library("llm.reward")
+    if not is_sandboxed:
+        raise InputError(
+            "reasoning-gym's scorers may run the model's text as Python, so they need a process of "
+            "their own; set rollout.reward_processes to 1 or more"
+        )
+    return "headrace.llm.rewards.reasoning_gym:score"
+
+
+def _require_library(setting: str) -> None:
     if not importlib.util.find_spec("reasoning_gym"):
         raise InputError(f"{setting} needs reasoning-gym; install headrace[reasoning-gym]")
 
 
 def generate_rows(source: str, setting: str, keys: Keys, *, is_held_out: bool) -> list[Row]:
-    require_library(setting)
+    _require_library(setting)
     names, _, query = source.removeprefix(REASONING_GYM).partition("?")
     options = dict(_option(part, setting) for part in query.split("&") if part.strip())
     size = options.pop("size", _HELD_OUT_ROWS if is_held_out else _TRAINING_ROWS)
