@@ -4,10 +4,10 @@ import asyncio
 import math
 from contextlib import closing
 
-import templates
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+import templates
 from headrace.config.llm import LLMConfig
 from headrace.config.rollout import RolloutConfig
 from headrace.llm.agents.processes import plan_agent
@@ -79,7 +79,9 @@ class Model:
 
     def play(self, agent, episodes=1, rollout=(), **settings):
         """Run a group of the agent's episodes on threads of this process. Returns the first."""
-        llm = LLMConfig(**{"model": "m", "data": "d", "max_new_tokens": 200} | settings, agent=agent)
+        llm = LLMConfig(
+            **{"model": "m", "data": "d", "max_new_tokens": 200} | settings, agent=agent
+        )
         spec = ScoringSpec(
             plan_rewards(llm, 1, for_other_processes=False),
             agent=plan_agent(llm, for_other_processes=False),

@@ -215,7 +215,9 @@ def user_code(config: Config) -> list[Any]:
     """List the values of the settings that may name or hold the user's code."""
     sections = (name.split(".") for name in CODE)
     values = [getattr(getattr(config, section), key, None) for section, key in sections]
-    return [code for value in values for code in listed(value)]
+    command = config.llm.agent_command if config.llm else []
+    scripts = [f"{part}:" for part in command if part.endswith(".py") and Path(part).is_absolute()]
+    return [code for value in values for code in listed(value)] + scripts
 
 
 def redaction(config: Config, mode: str = "python") -> Redaction:

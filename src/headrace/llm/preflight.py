@@ -10,6 +10,7 @@ from headrace.checks.check import Check, Checklist, plural
 from headrace.config import Config
 from headrace.config.llm import LLMConfig
 from headrace.diagnose.failure import shorten
+from headrace.llm.agents.dry_run import try_agent
 from headrace.llm.agents.processes import AgentPlan, plan_agent
 from headrace.llm.agents.types import AGENT
 from headrace.llm.algorithms.grpo import load_advantage
@@ -18,7 +19,7 @@ from headrace.llm.data.data_sets import is_data_set
 from headrace.llm.data.dataset import Dataset, Validator, read_dataset
 from headrace.llm.data.overlap import overlaps
 from headrace.llm.data.rows import Keys
-from headrace.llm.dry_run import Schemas, try_agent, try_episodes, try_reward
+from headrace.llm.dry_run import Schemas, try_episodes, try_reward
 from headrace.llm.envs.server import EpisodePlan, plan_episodes
 from headrace.llm.limits import valid_text
 from headrace.llm.rewards.builtin import BUILTINS, ambiguous_number
@@ -168,7 +169,7 @@ def _check_scoring(
 def _read_datasets(
     config: Config, llm: LLMConfig, check: Validator | None, legacy: bool
 ) -> _Datasets:
-    keys = Keys(llm.prompt_key, llm.answer_key, needs_prompt=not llm.has_agent)
+    keys = Keys(llm.prompt_key, llm.answer_key, llm.needs_prompt)
     read = functools.partial(read_dataset, keys=keys, check=check, legacy=legacy)
     held_out = {
         name: read(source, f"eval.data.{name}" if config.eval.set_names else "eval.data")
@@ -202,7 +203,7 @@ def _example_sample(number: int, row: Row, llm: LLMConfig) -> Sample:
     """Make up a completion. The first is the row's answer, which a reward is likeliest to pay."""
     answer = valid_text(str(row.get(llm.answer_key, 1)))
     text = [answer, "42", "The answer is 7."][number]
-    prompt = stand_in_prompt(row, llm.prompt_key) if llm.has_agent else row[llm.prompt_key]
+    prompt = row[llm.prompt_key] if llm.needs_prompt else stand_in_prompt(row, llm.prompt_key)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     reply = {"role": "assistant", "content": text}
     return Sample(text, row, [*messages, reply], "stop", list(range(number + 1, number + 5)))

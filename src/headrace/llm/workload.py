@@ -107,8 +107,8 @@ class LLMWorkload:
             context = min(context or llm.max_episode_tokens, llm.max_episode_tokens)
         datasets = dict.fromkeys([inputs.train, *inputs.held_out.values()])
         measured = {
-            dataset: AgentRows(dataset) if llm.has_agent else Prompts(dataset, chat, context, llm)
-            for dataset in datasets
+            rows: Prompts(rows, chat, context, llm) if llm.needs_prompt else AgentRows(rows)
+            for rows in datasets
         }
         self._train, prompt_sets = measured[inputs.train], measured.values()
         self._max_tokens = max(prompts.longest for prompts in prompt_sets) + llm.max_new_tokens

@@ -5,11 +5,11 @@ import time
 
 import openai
 import pytest
+
 import sdk_agents
 import templates
-from scripted_model import Model
-
 from headrace.diagnose.failure import Cause
+from scripted_model import Model
 
 BROKEN = '<tool_call>\n{"name": "add", "arguments": {"a": 1,\n</tool_call>'
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'

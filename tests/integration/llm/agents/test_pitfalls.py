@@ -1,22 +1,20 @@
 """Thirteen known ways in which training an agent over HTTP goes silently wrong, in order."""
 
 import asyncio
-import json
-import os
 from itertools import pairwise
 
 import httpx
 import openai
 import pytest
+
 import sdk_agents
 import templates
-from scripted_model import Model
-
 from headrace.config.llm import LLMConfig
 from headrace.llm.algorithms import load_algorithm
 from headrace.llm.data.chat import Chat
 from headrace.llm.learner.batches import train_samples
 from headrace.llm.model.attention import pack
+from scripted_model import Model
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
 
@@ -217,7 +215,9 @@ def test_11_the_runs_sampling_wins_with_one_note():
     assert "llm.temperature=0.7" in note
 
 
-@pytest.mark.parametrize("template", [templates.HERMES, templates.QWEN_TAGS], ids=["kept", "stripped"])
+@pytest.mark.parametrize(
+    "template", [templates.HERMES, templates.QWEN_TAGS], ids=["kept", "stripped"]
+)
 def test_12_each_turn_tokenises_only_what_is_new(template, monkeypatch):
     sizes, encode = [], Chat.encode
     monkeypatch.setattr(
