@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import headrace
+import scripted_model
 import tiny
 from headrace import RunError, Trainer
 from headrace.loop.hosts import TimedRollout
@@ -114,3 +115,25 @@ def test_explain_finds_the_cause_in_a_bare_actor_that_builds_vllm_itself(model_f
         expected = r"(?s)ValueError: Available memory.*lower kv_cache_memory_bytes"
         with pytest.raises(ray.exceptions.ActorDiedError, match=expected), headrace.explain():
             ray.get(engine.ping.remote())
+
+
+def test_an_agent_trains_through_the_endpoint_with_its_own_stop_string(data, tmp_path):
+    def agent(row, endpoint):
+        import openai
+
+        client = openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)
+        messages, stop = [{"role": "user", "content": row["prompt"]}], list("abcd")
+        for _ in range(2):
+            reply = client.chat.completions.create(model="m", messages=messages, stop=stop)
+            messages += [reply.choices[0].message, {"role": "user", "content": "Go on."}]
+        text = messages[-2].content or ""
+        assert not set(text) & set(stop)
+        return len(text)
+
+    model = scripted_model.save_model(tmp_path / "model")
+    llm = {"engine": "vllm", "agent": agent, "reward": [], "max_new_tokens": 64}
+    config = tiny.make_config(model, data, steps=2, llm=llm, rollout={"workers": 1})
+    metrics, _ = tiny.fit(config, tmp_path / "run")
+    assert [line["reward/failed"] for line in metrics] == [0, 0]
+    assert metrics[0]["policy/logprob_gap"] < 1e-3
+    assert metrics[0]["completion/length_mean"] < 2 * 64 * 0.8

@@ -8,6 +8,7 @@ import pytest
 
 import sdk_agents
 import templates
+from headrace.core import clock
 from headrace.diagnose.failure import Cause
 from scripted_model import Model
 
@@ -53,7 +54,7 @@ def test_a_failure_is_reported_with_the_agents_own_traceback():
 
 def test_a_full_context_raises_the_sdks_error_and_the_agent_may_recover():
     def agent(row, endpoint):
-        with pytest.raises(openai.BadRequestError, match="llm.max_episode_tokens") as refusal:
+        with pytest.raises(openai.BadRequestError, match=r"llm\.max_episode_tokens") as refusal:
             ask(endpoint, "long " * 100)
         ask(endpoint, "short")
         return refusal.value.code == "context_length_exceeded"
@@ -92,12 +93,13 @@ def test_a_hung_agent_is_stopped_at_either_limit(settings, named):
     assert "hangs" in cause.traceback
 
 
-def test_waiting_for_the_model_is_no_hang_and_is_not_the_agents_time():
-    model = Model("hello", seconds=3)
-    episode = model.play(returning(1), rollout={"call_timeout_s": 2})
+def test_waiting_for_the_model_is_no_hang_and_is_not_the_agents_time(monkeypatch):
+    model, now = Model("hello", seconds=0.6), clock.now
+    monkeypatch.setattr(clock, "now", lambda: now() + 1000 * len(model.requests))
+    episode = model.play(returning(1), rollout={"call_timeout_s": 600})
     assert not isinstance(episode.scores["agent"], Cause)
     ((own, waited),) = model.group.agent_times
-    assert own < 3 <= waited
+    assert own < 600 < waited
 
 
 def test_a_key_reaches_only_its_own_episode_and_dies_with_it():
