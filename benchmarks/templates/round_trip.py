@@ -71,12 +71,14 @@ def check(chat: Chat) -> None:
         # The reply is the forced opening, and then the rest of what the template wrote.
         name = call["function"]["name"]
         reply = chat.parse(chat.call_opening(None) + whole[whole.rindex(name) :], context)
-        if reply.message.get("tool_calls") != [call] or reply.message["content"]:
+        if reply.message.get("tool_calls") != [call]:
             raise ValueError(f"read back {reply}")
         result = {"role": "tool", "name": name, "content": "Done."}
         talk += [said | {"reasoning_content": "Hm."}, result]
         talk[-1]["tool_call_id"] = said["tool_calls"][0]["id"]
-    talk += [{"role": "assistant", "content": "", "tool_calls": CALLS}, result, result]
+    both = with_ids(CALLS, 0)
+    talk.append({"role": "assistant", "content": "", "tool_calls": both})
+    talk += [result | {"tool_call_id": call["id"]} for call in both]
     talk += [{"role": "assistant", "content": "?"}, {"role": "tool", "name": "", "content": "No."}]
     chat.render(talk, len(talk) - 1)
 
@@ -85,6 +87,7 @@ def verdict(template: str) -> str:
     try:
         chat = Chat(byte_tokenizer(template), LLMConfig(model="m", data="d", reward="r"))
         chat = chat.with_tools(TOOLS)
+        chat.render([ASKED])
     except ValueError as refusal:
         return f"refused: {refusal}"
     try:

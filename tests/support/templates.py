@@ -1,5 +1,6 @@
 """Small chat templates, one for each way in which real ones write replies and tool calls."""
 
+import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -110,3 +111,23 @@ def byte_tokenizer(template):
 def chat(template, tools=(), **options):
     llm = LLMConfig(model="m", data="d", reward="r")
     return Chat(byte_tokenizer(template), llm, tools, **options)
+
+
+def make_parrot(folder, template, text, stop=END):
+    """Save a model that answers every prompt with `text`, as one token, and then `stop`."""
+    tokenizer = byte_tokenizer(template)
+    tokenizer.add_tokens([text])
+    word, end = tokenizer.convert_tokens_to_ids([text, stop])
+    size = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    model = tf.LlamaForCausalLM(tf.LlamaConfig(**size, **ids, num_hidden_layers=1))
+    with torch.no_grad():  # the layer adds nothing, so each token alone decides the next
+        for name, weight in model.named_parameters():
+            weight.fill_("norm" in name)
+        embedding, head = model.model.embed_tokens.weight, model.lm_head.weight
+        embedding[:, 0] = 1
+        embedding[word, :2] = torch.tensor([0, 1])
+        head[word, 0] = head[end, 1] = 8
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

@@ -20,7 +20,6 @@ from headrace.llm.data.rows import Keys
 from headrace.llm.envs.server import EnvRequest, EnvServer, plan_episodes
 from headrace.llm.envs.tools import Toolbox
 from headrace.llm.rewards.loading import plan_rewards
-from headrace.llm.types import Completion, Turn
 from headrace.text import release
 from scoring import Scorer, sample
 
@@ -164,8 +163,10 @@ def test_a_tool_answers_deep_arguments_and_a_huge_error_with_a_short_one():
         return raising(ValueError(HUGE)) if value == "fail" else nested(600) if value else value
 
     def result(arguments):
-        (reply,), *_ = Toolbox([echo]).step({"content": f'{{"name": "echo", {arguments}}}'})
-        return reply["content"]
+        toolbox = Toolbox([echo])
+        chat = Chat(tiny.make_tokenizer(), settings(), toolbox.schemas)
+        said = chat.parse(f'<tool_call>{{"name": "echo", {arguments}}}', [], lenient=True)
+        return said.error or toolbox.step(said.message)[0][0]["content"]
 
     deep = f'{{"value": {nested_text(600)}}}'
     for arguments in (deep, json.dumps(deep), '{"value": 1}'):
@@ -183,9 +184,7 @@ def test_a_deep_call_that_a_response_template_parsed_is_not_passed_on():
 
     def calls(depth):
         said = f'call{{"name":"calculator","arguments":{{"x":{nested_text(depth)}}}}}end'
-        context, tokens = chat.encode(["a:", said])
-        reply = {"role": "assistant", "content": said}
-        return chat.with_tool_calls(reply, Turn(context, Completion(tokens))).get("tool_calls")
+        return chat.parse(said, chat.encode(["a:"])[0], lenient=True).message.get("tool_calls")
 
     assert calls(2)
     assert not calls(150)

@@ -24,6 +24,7 @@ _PYTHON_TAG = "<|python_tag|>"
 _MISTRAL_HEADER = re.compile(r"([^\s\[{]+)\s*(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
 _THOUGHT = re.compile(r"(?s)^.*</think>|<think>.*")
 _OBJECT = re.compile(r'\{\s*"')
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _MOST_FAILURES = 100  # each may read the rest of the text
 
 
@@ -35,6 +36,8 @@ def new_call(name: Any, arguments: Any) -> Call:
         arguments = json_at(arguments.strip() or "{}", whole=True)[0]
     if not isinstance(arguments, dict):
         raise ValueError("its arguments are not an object")
+    if _SURROGATE.search(json.dumps([name, arguments], ensure_ascii=False)):
+        raise ValueError("it has half of a surrogate pair")
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 

@@ -21,9 +21,10 @@ from headrace.llm.data.parser import ReplyParser
 from headrace.llm.data.replies import HARMONY_STOPS, Reply
 from headrace.llm.data.template import Template
 from headrace.llm.limits import valid_text
-from headrace.llm.types import Message, Row, Turn
+from headrace.llm.types import Message, Row
 
 _CONTINUING = {"add_generation_prompt": False, "continue_final_message": True}
+_ASKED = [{"role": "user", "content": "?"}]
 _REMEMBERED = 256
 _TAIL_TOKENS = 64  # enough for the generation prompt, even at one token for each character
 _BLANK_TOOL = {"description": "", "parameters": {"type": "object", "properties": {}}}
@@ -58,7 +59,7 @@ class Chat:
         try:
             self._offer(list(tools))
         except ValueError as problem:
-            raise InputError(f"llm.tools cannot be used with {llm.model}: {problem}") from None
+            raise InputError(f"{llm.model} cannot be given tools: {problem}") from None
 
     @property
     def stop_tokens(self) -> frozenset[int]:
@@ -132,17 +133,26 @@ class Chat:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def render(
-        self, messages: list[Message], history: int = 0, *, generation_prompt: bool = True
+        self,
+        messages: list[Message],
+        history: int = 0,
+        *,
+        generation_prompt: bool = True,
+        new_turn: bool = False,
     ) -> str:
         """The template's text for normalised messages. `llm.system_prompt` is not added.
 
         The model has seen the first `history` of them, so the template may leave those out. With
-        `generation_prompt`, a last message that is the assistant's is continued.
+        `generation_prompt`, a last message that is the assistant's is continued, unless `new_turn`.
         """
         if not self._templated:
             raise ValueError(f"chat messages need a chat template, and {self._why_raw()}")
         unseen = len(messages) - history if generation_prompt else 0
-        fitted, options = self._prepared(self._fitted(messages), is_prompt=generation_prompt)
+        is_prompt = generation_prompt and not new_turn
+        fitted = earlier_turns.with_reasoning(messages, self._conventions)
+        if not self.added_text:
+            fitted = earlier_turns.with_calls(fitted, self._conventions)
+        fitted, options = self._prepared(fitted, is_prompt=is_prompt)
         if not generation_prompt:
             options["add_generation_prompt"] = False
         seen = max(len(fitted) - unseen, 0) if history or not generation_prompt else 0
@@ -158,14 +168,15 @@ class Chat:
 
     def call_opening(self, name: str | None) -> str:
         """The text that, after the generation prompt, forces a call to this tool or to any."""
-        return self._parser.opening(name)
+        opening = self._parser.opening(name)
+        return self._conventions.reasoning_end + opening if self.added_text else opening
 
     def history_note(self) -> str | None:
         """Say whether the template rewrites earlier turns, and what that costs."""
-        asked = {"role": "user", "content": "?"}
         said = {"role": "assistant", "content": "27182", "reasoning_content": "31415"}
+        talk = [*self.opening(_ASKED), said, {"role": "user", "content": "!"}]
         try:
-            prompt, later = self.render([asked]), self.render([asked, said, asked], 2)
+            prompt, later = self.render(talk[:-2]), self.render(talk, len(talk) - 1)
         except ValueError:  # a run's own conversations get this error where they meet it
             return None
         if "31415" not in later and "27182" in later:
@@ -179,28 +190,6 @@ class Chat:
             "one, so its context is computed again from the first change, in sampling and in "
             "training: the cost of an episode can grow with the square of its turns"
         )
-
-    def context(self, messages: list[Message], last: Turn | None, opening: int = 0) -> list[int]:
-        """The token ids for the next turn: the text that the model would be given in deployment.
-
-        The ids of the `last` turn are kept if they spell the start of that text, since decoding
-        and encoding may change them. If the template rewrites an earlier turn, all is encoded
-        again. `opening` is the number of messages that are the prompt.
-        """
-        plain = normalised(messages)
-        if last and opening and plain[opening - 1]["role"] == "assistant":
-            plain[opening - 1]["content"] += plain.pop(opening)["content"]  # a continued reply
-        plain, options = self._prepared(self._fitted(plain), is_prompt=last is None)
-        replies = [number for number, m in enumerate(plain, 1) if m["role"] == "assistant"]
-        text = self._template.render(plain, options, max(replies, default=0) if last else 0)
-        text = valid_text(text)
-        sampled = last.context + last.completion.tokens if last else []
-        for kept in filter(None, [sampled, sampled[:-1]]):  # a template may change the stop token
-            if text.startswith(known := self.decode(kept)):
-                ids = kept + self.encode([text[len(known) :]])[0]
-                if self.decode(ids) == text:
-                    return ids
-        return self.encode([text])[0]
 
     @property
     def _conventions(self) -> Conventions:
@@ -232,10 +221,10 @@ class Chat:
         """The system text that offers the tools, if the template cannot."""
         if tools and not self.added_text:
             try:
-                self._lists_tools()
+                self._template.render(_ASKED, self._options())
             except ValueError:  # the APIs let a tool leave out fields that some templates read
                 self._tools = [t | {"function": _BLANK_TOOL | t["function"]} for t in tools]
-                self._lists_tools()
+                self._template.render(_ASKED, self._options())
         self._parser = ReplyParser(self._tokenizer, tools, calling, is_harmony=self._is_harmony)
 
     def _why_raw(self) -> str:
@@ -248,26 +237,6 @@ class Chat:
         if not any(m["content"].strip() or "tool_calls" in m for m in plain):
             raise ValueError("none of its messages has any text")
         return self.opening(plain)
-
-    def _fitted(self, messages: list[Message]) -> list[Message]:
-        """The messages with their reasoning, calls and results as the template takes them."""
-        conventions = self._conventions
-        if any("reasoning_content" in message for message in messages):
-            key, inline = conventions.reasoning_key, conventions.inline_reasoning
-            messages = [earlier_turns.with_reasoning_as(m, key, inline) for m in messages]
-            if conventions.is_harmony:  # its template refuses a call that has both
-                messages = [
-                    m | {"content": ""} if key in m and "tool_calls" in m else m for m in messages
-                ]
-        if self.added_text or not any(m["role"] == "tool" or "tool_calls" in m for m in messages):
-            return messages
-        if not conventions.writes_calls and any("tool_calls" in m for m in messages):
-            return earlier_turns.with_calls_as_text(messages)
-        if conventions.needs_structure:
-            messages = earlier_turns.with_paired_results(messages)
-        if not conventions.takes_parallel_calls:
-            messages = earlier_turns.with_single_calls(messages)
-        return messages
 
     def _prepared(
         self, messages: list[Message], *, is_prompt: bool
@@ -282,14 +251,12 @@ class Chat:
             else:
                 messages = messages[:-1]
         if self.added_text:
-            messages = earlier_turns.with_calls_as_text(messages)
-            messages = earlier_turns.with_system_text(messages, self.added_text)
+            messages = earlier_turns.as_text(messages, self._conventions, self.added_text)
         return messages, options
 
     def _options(self, *, with_tools: bool = True) -> dict[str, Any]:
         return {"tools": (self._tools or None) if with_tools else None} | self._arguments
 
     def _lists_tools(self) -> bool:
-        asked = [{"role": "user", "content": "?"}]
-        listed = self._template.render(asked, self._options())
-        return listed != self._template.render(asked, self._options(with_tools=False))
+        listed = self._template.render(_ASKED, self._options())
+        return listed != self._template.render(_ASKED, self._options(with_tools=False))

@@ -1,9 +1,10 @@
 """How a chat template writes replies and tool calls, learnt by rendering small conversations."""
 
-import os
+import itertools
+import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +40,11 @@ _TOOLS = [
     }
 ]
 _CALL = new_call(_NAME, _ARGUMENTS)
+# In words, because Harmony's own tokens would end the message that quotes them.
+_HARMONY_EXAMPLE = (
+    f"a message to=functions.{_NAME} in the commentary channel, whose whole text is the "
+    f"arguments: {json.dumps(_ARGUMENTS)}"
+)
 _MARKER = "31415"
 _ASKED = {"role": "user", "content": "?"}
 _TAG = r"<[^<>]+>|\[/?[A-Z_]+\]"
@@ -52,7 +58,7 @@ class Calling:
     form: CallForm | None
     """None where Harmony's parser or the tokenizer's own finds the calls."""
     example: str
-    """A call, as the template writes it."""
+    """A call as the template writes it, to show to the model."""
     start: str
     """What follows the generation prompt in a reply that calls `_NAME`, up to its arguments."""
 
@@ -103,6 +109,20 @@ class Conventions:
         return "[THINK]{}[/THINK]" if is_mistrals else "<think>\n{}\n</think>\n\n"
 
     @cached_property
+    def reasoning_end(self) -> str:
+        """The tag that closes the reasoning which the generation prompt opens, or ""."""
+        return replies.open_reasoning(self._render([_ASKED], prompt=True)) or ""
+
+    @cached_property
+    def takes_system(self) -> bool:
+        return _MARKER in self._render([{"role": "system", "content": _MARKER}, _ASKED])
+
+    @cached_property
+    def alternates(self) -> bool:
+        """Whether the template refuses two messages in a row from the user."""
+        return not self._render([_ASKED, _ASKED])
+
+    @cached_property
     def writes_calls(self) -> bool:
         return _ARGUMENTS["example_key"] in self._render([_ASKED, _exchange(_CALL)[0]])
 
@@ -131,12 +151,14 @@ class Conventions:
         written = self._reply_in(self._render([_ASKED, _exchange(_CALL)[0]]), prompt)
         example = replies.split_reasoning(written, prompt).content.strip()
         form = self._form_of(written, prompt, example)
+        if self.is_harmony and not form:
+            example = _HARMONY_EXAMPLE
         answered = self._render([_ASKED, *_exchange(_CALL, result=_MARKER)], prompt=True)
         if _NAME not in prompt or _MARKER not in answered:
             return None
         empty = self._render([_ASKED, _exchange(new_call(_NAME, {}))[0]])
-        start = os.path.commonprefix([written, self._reply_in(empty, prompt)])
-        return Calling(form, example, _HALF_A_TAG.sub("", start).rstrip(" {"))
+        start = _shared_start(written, self._reply_in(empty, prompt))
+        return Calling(form, example, start.rstrip(" {"))
 
     def has_plain_json_calls(self, tools: list[dict[str, Any]]) -> bool:
         """The test by which earlier releases chose between the template's calls and `AS_TEXT`."""
@@ -155,8 +177,10 @@ class Conventions:
         """The first form that reads the example back."""
         if self.is_harmony and replies.split_harmony(written, with_calls=True).calls == [_CALL]:
             return None
+        renamed = Parts(example.replace(_NAME, "other"))  # or a delimiter could hold the name
         for form in _candidates(example):
-            if replies.split_calls(Parts(example), form, {_NAME: _PARAMETERS}).calls == [_CALL]:
+            calls = replies.split_calls(renamed, form, {"other": _PARAMETERS}).calls
+            if calls == [new_call("other", _ARGUMENTS)]:
                 return form
         if getattr(self._tokenizer, "response_template", None):
             parts = replies.split_by_tokenizer(self._tokenizer, written, prompt, _TOOLS)
@@ -174,8 +198,8 @@ class Conventions:
         whole = whole.removesuffix(ending)
         if whole.startswith(prompt):
             return whole.removeprefix(prompt)
-        shared = _HALF_A_TAG.sub("", os.path.commonprefix([head, whole]))
-        return (replies.open_reasoning(prompt) or "") + whole.removeprefix(shared)
+        shared = _shared_start(head, whole)
+        return self.reasoning_end + whole.removeprefix(shared)
 
     def _render(self, messages: list[Message], *, prompt: bool = False) -> str:
         """The text, or "" if the template refuses the messages. It may leave any of them out."""
@@ -184,6 +208,12 @@ class Conventions:
             return self._template.render(messages, options, history=len(messages))
         except ValueError:
             return ""
+
+
+def _shared_start(first: str, second: str) -> str:
+    """The text with which both begin, without the part of a tag in which they differ."""
+    same = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
+    return _HALF_A_TAG.sub("", first[: len(list(same))])
 
 
 def _said(content: str) -> Message:
@@ -204,7 +234,8 @@ def _candidates(example: str) -> Iterator[CallForm]:
     if tagged := re.search(r"(?s)<function=.*</function>", example):
         opener, closer = _delimiters(example, *tagged.span())
         if opener:
-            yield TagForm(opener, closer, QWEN_TAGS)
+            padding = "\n" if "\n</parameter>" in example else ""
+            yield TagForm(opener, closer, replace(QWEN_TAGS, padding=padding))
     if not (found := re.search(r'(?:\[\s*)?\{\s*"', example)):
         return
     try:

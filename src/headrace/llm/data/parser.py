@@ -7,6 +7,7 @@ from headrace.llm.data import replies
 from headrace.llm.data.calls import Call, JsonForm, find_calls
 from headrace.llm.data.conventions import AS_TEXT, Calling
 from headrace.llm.data.replies import Parts, Reply
+from headrace.llm.limits import TOO_DEEP
 
 # Models read this text, so rewording it changes the runs that have the system text for tools.
 _NOT_JSON = 'Error: a call is one JSON object, with "name" and "arguments"'
@@ -43,7 +44,7 @@ class ReplyParser:
         parts = self._split(text, prompt, self._calling)
         if lenient and (calls := self._stray_calls(text, prompt, parts)):
             return Reply(Parts("", parts.reasoning, calls).message())
-        if parts.problem and lenient and self._calling is AS_TEXT:
+        if parts.problem and lenient and self._calling is AS_TEXT and TOO_DEEP not in parts.problem:
             return Reply(parts.message(), _NOT_JSON)
         if parts.problem:
             error = f"Error: no tool was called, because a call is malformed: {parts.problem}."

@@ -88,15 +88,19 @@ class Prompts:
 
         Returns the rows with tools or template arguments, whose size does not bound their length.
         """
-        unbounded, continued = [], []
+        unbounded, continued, added = [], [], None
         for index in self.dataset.conversations:
             with self._errors_at(index):
                 chat = self._chat.for_row(row := self.dataset[index])
                 chat.check(prompt := row[self._key])
             if chat is not self._chat:
                 unbounded.append(index)
+            if chat.added_text != self._chat.added_text:
+                added = added or f"as for {self.dataset.where(index)}:\n{chat.added_text}"
             if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
                 continued.append(index)
+        if added:
+            self.notes.append(f"the chat template has no tools, so system text lists them, {added}")
         if continued:
             self.notes.append(
                 f"{len(continued)} of {len(self.dataset)} prompts end with an assistant's message, "

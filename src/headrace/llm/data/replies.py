@@ -1,5 +1,6 @@
 """Taking a model's reply apart into its reasoning, its content and its tool calls."""
 
+import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -111,8 +112,9 @@ def split_by_tokenizer(
     try:
         parsed = tokenizer.parse_response(text, prefix=prompt, tools=tools or None)
         (message,) = normalised([parsed | {"role": "assistant"}])
+        functions = [call["function"] for call in message.get("tool_calls", ())]
+        calls = [new_call(f["name"], json.dumps(f["arguments"])) for f in functions]
     except Exception as error:  # its parsers raise several kinds, and the model may write anything
         return Parts(text, problem=f"it could not be parsed ({type(error).__name__})")
     reasoning = next((str(message[key]) for key in REASONING_KEYS if message.get(key)), "")
-    calls = [new_call(**call["function"]) for call in message.get("tool_calls", ())]
     return Parts(message["content"], reasoning, calls)

@@ -14,15 +14,15 @@ from headrace.config.llm import LLMConfig
 from headrace.config.rollout import RolloutConfig
 from headrace.core import clock
 from headrace.diagnose.failure import Cause
-from headrace.llm.data.calls import with_ids
 from headrace.llm.data.chat import Chat
 from headrace.llm.envs.server import EVERY, EnvRequest, EpisodePlan, StepResult
 from headrace.llm.limits import cause_of
 from headrace.llm.rewards.loading import ENV
 from headrace.llm.rewards.results import episode_result
+from headrace.llm.rollout.conversation import Conversation
 from headrace.llm.rollout.event_loop import SteppedLoop
 from headrace.llm.rollout.group import Generate, OpenGroup, call
-from headrace.llm.types import Message, PromptTask, RewardResult, Trajectory
+from headrace.llm.types import RewardResult, Trajectory
 from headrace.sandbox.pool import ProcessPool
 
 _CLOSE_TIMEOUT_S = 1
@@ -39,8 +39,10 @@ class EnvEpisodes:
         chat: Chat,
         loop: SteppedLoop,
         warn_s: float,
+        stop_tokens: frozenset[int] = frozenset(),
     ) -> None:
         self._llm, self._plan, self._chat, self._loop = llm, plan, chat, loop
+        self._stop_tokens = stop_tokens
         processes, limits = rollout.reward_processes, (rollout.call_timeout_s, warn_s)
         # An episode's state lives in one process, so each pool has just one.
         pool = functools.partial(ProcessPool, plan.service, min(processes, 1))
@@ -74,6 +76,7 @@ class EnvEpisodes:
         # The episodes of a group are compared, so their environments all get the same seed.
         env_seed = int(np.random.default_rng(task.request.seed).integers(1 << 30))
         earned: list[RewardResult] = []
+        conversation = Conversation(self._chat, task, trajectory, self._stop_tokens)
         try:
             reply: StepResult | Cause = await call_env(
                 row=task.row, seed=env_seed, is_evaluation=task.is_evaluation
@@ -85,7 +88,7 @@ class EnvEpisodes:
                 if isinstance(reply, Cause) or reply.done:
                     break
                 try:
-                    context = self._context(trajectory, task)
+                    context = conversation.context()
                 except ValueError as error:
                     reply = replace(cause_of(error), traceback=None)
                     break
@@ -96,12 +99,11 @@ class EnvEpisodes:
                 request = replace(task.request, prompt=context, samples=1, max_new_tokens=room)
                 seed = (*request.seed, index, number)
                 turn = await generate(group, replace(request, seed=seed), 0)
-                trajectory.add_turn(turn)
-                message, error = self._read_reply(trajectory, seed)
-                if error:
-                    reply = StepResult([{"role": "tool", "name": "", "content": error}])
+                said = conversation.add_turn(turn, seed, has_tools=not self._plan.env)
+                if said.error:
+                    reply = StepResult([{"role": "tool", "name": "", "content": said.error}])
                 else:
-                    reply = await call_env(message=message)
+                    reply = await call_env(message=said.message)
                 if isinstance(reply, StepResult):
                     trajectory.messages += reply.messages
                     turn.reward = reply.reward.score
@@ -118,33 +120,3 @@ class EnvEpisodes:
             trajectory.scores[ENV] = reply
         elif self._plan.env:
             trajectory.scores[ENV] = episode_result(earned)
-
-    def _read_reply(
-        self, trajectory: Trajectory, seed: tuple[int, ...]
-    ) -> tuple[Message, str | None]:
-        """Parse the last turn. Returns the message for the environment, and any error in a call.
-
-        The conversation keeps the text as it was sampled, unless the template cannot take that.
-        """
-        chat, turn, said = self._chat, trajectory.turns[-1], trajectory.messages[-1]
-        trajectory.answer = chat.answer(turn.text)
-        if trajectory.answer is None and self._plan.env:
-            return said, None
-        reply = chat.parse(turn.text, turn.context, lenient=True)
-        turn.is_malformed = reply.error is not None
-        calls = with_ids(reply.message.get("tool_calls", []), seed)
-        message = reply.message | ({"tool_calls": calls} if calls else {})
-        if trajectory.answer is not None or (calls and chat.needs_structure):
-            trajectory.messages[-1] = message
-        return message, reply.error
-
-    def _context(self, trajectory: Trajectory, task: PromptTask) -> list[int]:
-        last, limit = trajectory.turns[-1] if trajectory.turns else None, task.max_episode_tokens
-        chat = self._chat.for_row(task.row)
-        context = chat.context(trajectory.messages, last, trajectory.prompt_messages)
-        if not last and len(context) >= limit:
-            raise ValueError(
-                f"the episode opens with {len(context)} tokens, which leaves no room in {limit}; "
-                "raise llm.max_episode_tokens"
-            )
-        return context

@@ -104,7 +104,8 @@ def test_async_code_runs_inside_a_running_event_loop(config, monkeypatch):
     assert (group.rewards, AsyncEnv.closed) == ([2.75] * 4, 4)
 
     # The tiny model cannot spell a call.
-    monkeypatch.setattr("headrace.llm.envs.tools.find_calls", lambda text: [("tool", {})])
+    call = {"type": "function", "function": {"name": "tool", "arguments": {}}}
+    monkeypatch.setattr("headrace.llm.data.parser.find_calls", lambda text: [call])
     group = asyncio.run(cell(tools=[tool], reward=reward))
     assert {talk[1]["content"] for talk in group.record["messages"]} == {"done"}
 

@@ -2,12 +2,11 @@
 
 import pytest
 import transformers as tf
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from support.templates import PYTHONIC, byte_tokenizer
 
 from headrace.config.llm import LLMConfig
-from headrace.llm.data.prompts import Chat
+from headrace.llm.data.chat import Chat
 from headrace.llm.envs.tools import Toolbox
-from headrace.llm.types import Completion, Turn
 from headrace.text import release
 
 TAGGED = "<tool_call><function=total><parameter=numbers>[20, 22]</parameter></function></tool_call>"
@@ -42,21 +41,33 @@ def total(numbers: list[int]) -> int:
     ],
 )
 def test_a_call_is_read_by_the_template_or_else_as_json(calls_field, said, results):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template="[assistant]")
+    tokenizer = byte_tokenizer("[assistant]")
     if calls_field:
         fields = {"tool_calls": calls_field, "content": {"content": "text"}}
         tokenizer.response_template = {"start_anchor": "[assistant]", "fields": fields}
     toolbox = Toolbox([total])
     chat = Chat(tokenizer, LLMConfig(model="m", data="d", reward="r"), toolbox.schemas)
-    context, tokens = chat.encode([f"{TAGGED}[assistant]", said])
-    turn = Turn(context, Completion(tokens, logprobs=[], versions=[]))
+    (context,) = chat.encode([f"{TAGGED}[assistant]"])
 
-    reply = chat.with_tool_calls({"role": "assistant", "content": said}, turn)
-    messages, _, done = toolbox.step(reply)
-    assert [message["content"][:5] for message in messages] == results
-    assert done == (not results)
-    assert reply["content"] == said
+    reply = chat.parse(said, context, lenient=True)
+    told = [reply.error] if reply.error else [m["content"] for m in toolbox.step(reply.message)[0]]
+    assert [text[:5] for text in told] == results
+
+
+@NEEDS_TEMPLATES
+def test_it_reads_a_form_that_would_otherwise_be_refused():
+    tokenizer = byte_tokenizer(PYTHONIC)
+    calls = AS_TAGS | {
+        "open_pattern": r"<call>(?P<name>\w+)\(",
+        "close": ")</call>",
+        "content_args": {"tag_pattern": r'(?P<key>\w+)="?(?P<value>.*?)"?,$'},
+    }
+    fields = {"tool_calls": calls, "content": {"content": "text"}}
+    tokenizer.response_template = {"start_anchor": "assistant\n", "fields": fields}
+    chat = Chat(tokenizer, LLMConfig(model="m", data="d", reward="r"), Toolbox([total]).schemas)
+
+    assert chat.added_text is None
+    (call,) = chat.parse("<call>total(numbers=[20, 22],)</call>", []).message["tool_calls"]
+    assert call["function"] == {"name": "total", "arguments": {"numbers": [20, 22]}}
+    assert "<call>example_tool(" in chat.parse("<call>total</call>", []).error
+    assert chat.parse("It is 42.", []).message == {"role": "assistant", "content": "It is 42."}

@@ -6,10 +6,11 @@ import pytest
 
 import tiny
 from headrace.config.llm import LLMConfig
-from headrace.llm.data.prompts import Chat
+from headrace.llm.data.chat import Chat
 from headrace.llm.envs.tools import Toolbox, calculator
 from headrace.llm.rewards.builtin import BUILTINS
-from headrace.llm.types import Completion, Turn
+from headrace.llm.rollout.conversation import Conversation
+from headrace.llm.types import Completion, PromptTask, Trajectory, Turn
 
 WITH_TOOLS = (
     "<s>{{ tools | tojson }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
@@ -24,26 +25,33 @@ def chat(template, tools=(), added_tokens=()):
     return Chat(tokenizer, llm, tools)
 
 
-def test_sampled_ids_are_kept_unless_the_template_rewrites_them():
-    tokenizer = tiny.make_tokenizer()
+def conversation(subject):
+    """A conversation that has had one turn, in which the model said "ab" a letter at a time."""
     asked = [{"role": "user", "content": "hi"}]
-    said = tokenizer.encode("ab", add_special_tokens=False)
-    later = [*asked, {"role": "assistant", "content": "ab"}, {"role": "user", "content": "so"}]
+    trajectory = Trajectory(messages=list(asked), prompt_messages=1)
+    task = PromptTask(request=None, row={}, messages=asked, max_episode_tokens=100)
+    talk = Conversation(subject, task, trajectory, frozenset([tiny.EOS]))
+    said = tiny.make_tokenizer().encode("ab", add_special_tokens=False)
+    talk.add_turn(Turn(talk.context(), Completion([*said, tiny.EOS]), "ab"), (), has_tools=False)
+    return talk, trajectory.messages
+
+
+def test_sampled_ids_are_kept_unless_the_template_rewrites_them():
     for template, expected in [(tiny.TEMPLATE, "ab"), (tiny.FORGETFUL_TEMPLATE, "")]:
-        subject = chat(template, added_tokens=["ab"])  # "ab" encodes differently from its sample
-        turn = Turn(subject.context(asked, None), Completion([*said, tiny.EOS]))
-        context = subject.context(later, turn)
-        assert tokenizer.decode(context) == f"<s>u:hi\na:{expected}\nu:so\na:"
+        # "ab" now encodes differently from its sample.
+        talk, messages = conversation(chat(template, added_tokens=["ab"]))
+        messages.append({"role": "user", "content": "so"})
+        assert tiny.make_tokenizer().decode(talk.context()) == f"<s>u:hi\na:{expected}\nu:so\na:"
 
 
 def test_a_template_may_forget_earlier_turns_but_not_the_newest_reply():
-    subject = chat("{% for m in messages[-1:] if m.role == 'user' %}{{ m.content }}{% endfor %}")
-    talk = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ab"}]
-    turn = Turn(subject.context(talk[:1], None), Completion([tiny.EOS]))
-    context = subject.context([*talk, {"role": "user", "content": "so"}], turn)
-    assert tiny.make_tokenizer().decode(context) == "so"
+    template = "{% for m in messages[-1:] if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    talk, messages = conversation(chat(template))
+    messages.append({"role": "user", "content": "so"})
+    assert tiny.make_tokenizer().decode(talk.context()) == "so"
+    messages[-1]["role"] = "judge"
     with pytest.raises(ValueError, match="leaves out message 3, of the role 'judge'"):
-        subject.context([*talk, {"role": "judge", "content": "so"}], turn)
+        talk.context()
 
 
 def add(a: int, b: int = 1):
@@ -73,9 +81,12 @@ def call(name, **arguments):
     ],
 )
 def test_tools_answer_calls_and_mistakes_and_end_at_a_plain_reply(said, replies):
-    messages, _, done = Toolbox([add, shout, "calculator"]).step({"content": said})
-    assert [m["content"][: len(r)] for m, r in zip(messages, replies, strict=True)] == replies
-    assert done == (not replies)
+    toolbox = Toolbox([add, shout, "calculator"])
+    reply = chat(tiny.TEMPLATE, toolbox.schemas).parse(said, [], lenient=True)
+    messages, _, done = toolbox.step(reply.message)
+    told = [reply.error] if reply.error else [message["content"] for message in messages]
+    assert [text[: len(r)] for text, r in zip(told, replies, strict=True)] == replies
+    assert reply.error or done == (not replies)
 
 
 @pytest.mark.parametrize("expression", ["__import__('os').getpid()", "9**9**9", "'a' * 9", "True"])
