@@ -1,13 +1,14 @@
-"""Reading what an agent gave back, and keeping its episode's key out of that."""
+"""Reading what an agent gave back."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from headrace.diagnose.failure import Cause
 from headrace.llm import limits
 from headrace.llm.agents.types import AgentResult
 from headrace.llm.rewards.results import as_result
+
+_HIDDEN = "[redacted]"
 
 
 def as_agent_result(value: Any, longest: int) -> AgentResult:
@@ -26,13 +27,12 @@ def as_agent_result(value: Any, longest: int) -> AgentResult:
     )
 
 
+def without_key(cause: Cause, key: str) -> Cause:
+    """Hide the episode's key, and the secrets that this process knows of."""
+    message, stack = cause.message.replace(key, _HIDDEN), cause.traceback
+    return Cause(cause.type, message, stack and stack.replace(key, _HIDDEN)).redacted()
+
+
 def too_long(longest: int) -> Cause:
     message = f"the agent's answer has more than {longest:,} characters"
     return Cause("ValueError", f"{message}; shorten it, or raise llm.max_episode_tokens")
-
-
-def without_key(cause: Cause, key: str) -> Cause:
-    message, stack = (
-        text and text.replace(key, "[redacted]") for text in (cause.message, cause.traceback)
-    )
-    return replace(cause, message=message or "", traceback=stack)
