@@ -9,7 +9,7 @@ from typing import Any
 from headrace.config.llm import LLMConfig
 from headrace.errors import InputError
 from headrace.llm.data import earlier_turns
-from headrace.llm.data.conventions import AS_TEXT, Conventions
+from headrace.llm.data.conventions import AS_TEXT, EXCHANGE, Conventions
 from headrace.llm.data.messages import (
     INSTRUCTING,
     normalised,
@@ -18,7 +18,7 @@ from headrace.llm.data.messages import (
     tools_of,
 )
 from headrace.llm.data.parser import ReplyParser
-from headrace.llm.data.replies import HARMONY_STOPS, Reply
+from headrace.llm.data.replies import HARMONY_STOPS, Reply, open_reasoning
 from headrace.llm.data.template import Template
 from headrace.llm.limits import valid_text
 from headrace.llm.types import Message, Row
@@ -168,8 +168,8 @@ class Chat:
 
     def call_opening(self, name: str | None) -> str:
         """The text that, after the generation prompt, forces a call to this tool or to any."""
-        opening = self._parser.opening(name)
-        return self._conventions.reasoning_end + opening if self.added_text else opening
+        closer = open_reasoning(self.render(_ASKED)) if self.added_text else None
+        return (closer or "") + self._parser.opening(name)
 
     def history_note(self) -> str | None:
         """Say whether the template rewrites earlier turns, and what that costs."""
@@ -219,12 +219,12 @@ class Chat:
             calling = AS_TEXT if is_legacy else self._conventions.calling or AS_TEXT
         self.added_text = earlier_turns.tools_text(tools) if calling is AS_TEXT else None
         """The system text that offers the tools, if the template cannot."""
-        if tools and not self.added_text:
+        if tools:  # a template that cannot go on after a call is refused now
             try:
-                self._template.render(_ASKED, self._options())
+                self.render(EXCHANGE, len(EXCHANGE))
             except ValueError:  # the APIs let a tool leave out fields that some templates read
                 self._tools = [t | {"function": _BLANK_TOOL | t["function"]} for t in tools]
-                self._template.render(_ASKED, self._options())
+                self.render(EXCHANGE, len(EXCHANGE))
         self._parser = ReplyParser(self._tokenizer, tools, calling, is_harmony=self._is_harmony)
 
     def _why_raw(self) -> str:

@@ -91,7 +91,7 @@ class Conventions:
     @cached_property
     def is_harmony(self) -> bool:
         """Whether replies are in gpt-oss's channels."""
-        return replies.HARMONY_FINAL + _MARKER in self._render([_ASKED, _said(_MARKER)])
+        return replies.HARMONY_FINAL + _MARKER in self._render([_ASKED, _said(_MARKER)], tools=None)
 
     @cached_property
     def reasoning_key(self) -> str | None:
@@ -109,18 +109,13 @@ class Conventions:
         return "[THINK]{}[/THINK]" if is_mistrals else "<think>\n{}\n</think>\n\n"
 
     @cached_property
-    def reasoning_end(self) -> str:
-        """The tag that closes the reasoning which the generation prompt opens, or ""."""
-        return replies.open_reasoning(self._render([_ASKED], prompt=True)) or ""
-
-    @cached_property
     def takes_system(self) -> bool:
-        return _MARKER in self._render([{"role": "system", "content": _MARKER}, _ASKED])
+        return _MARKER in self._render([{"role": "system", "content": _MARKER}, _ASKED], tools=None)
 
     @cached_property
     def alternates(self) -> bool:
         """Whether the template refuses two messages in a row from the user."""
-        return not self._render([_ASKED, _ASKED])
+        return not self._render([_ASKED, _ASKED], tools=None)
 
     @cached_property
     def writes_calls(self) -> bool:
@@ -199,11 +194,11 @@ class Conventions:
         if whole.startswith(prompt):
             return whole.removeprefix(prompt)
         shared = _shared_start(head, whole)
-        return self.reasoning_end + whole.removeprefix(shared)
+        return (replies.open_reasoning(prompt) or "") + whole.removeprefix(shared)
 
-    def _render(self, messages: list[Message], *, prompt: bool = False) -> str:
+    def _render(self, messages: list[Message], *, prompt: bool = False, tools: Any = _TOOLS) -> str:
         """The text, or "" if the template refuses the messages. It may leave any of them out."""
-        options = {"tools": _TOOLS} | self._arguments | {"add_generation_prompt": prompt}
+        options = {"tools": tools} | self._arguments | {"add_generation_prompt": prompt}
         try:
             return self._template.render(messages, options, history=len(messages))
         except ValueError:
@@ -225,6 +220,10 @@ def _exchange(*calls: dict[str, Any], result: str = "done") -> list[Message]:
     made = with_ids(list(calls), 0)
     answer = {"role": "tool", "name": _NAME, "content": result}
     return [_said("") | {"tool_calls": made}, *(answer | {"tool_call_id": c["id"]} for c in made)]
+
+
+EXCHANGE = [_ASKED, *_exchange(_CALL)]
+"""The shortest conversation that has a call and its result."""
 
 
 def _candidates(example: str) -> Iterator[CallForm]:
