@@ -93,14 +93,16 @@ class LLMWorkload:
         }
         code: dict[str, Any] = {"reward": "", "env": None, "env_config": {}, "tools": []}
         self._llm = llm.model_copy(update=code | {"agent": llm.agent and AGENT} | resolved)
+        self._legacy_calls = legacy = resume.has_legacy_calls(start)
         self._state = {
             "old_logprobs": self._llm.old_logprobs,
             "legacy_data": inputs.train.legacy,
+            "legacy_calls": self._legacy_calls,
             "model": redact(llm.model),
             "revision": llm.revision,
             "commit": model.source.revision,
         }
-        self.chat = chat = Chat(model.tokenizer, llm, inputs.scoring.tools)
+        self.chat = chat = Chat(model.tokenizer, llm, inputs.scoring.tools, legacy_calls=legacy)
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self._context = context = context if context and context > 0 else None
         if llm.has_turns:
@@ -132,10 +134,10 @@ class LLMWorkload:
             self.notes.append("this run keeps the loss that it had: llm.old_logprobs=sampler")
         if held_out and llm.data and not config.eval.every:
             self.notes.append("eval.data is set, but nothing is evaluated until eval.every is too")
-        if chat.explains_tools:
-            self.notes.append(
-                "the chat template has no JSON tool calls; a system message adds them"
-            )
+        if chat.added_text and not llm.has_agent:  # for an agent, its first request shows it
+            self.notes.append(f"this system text tells the model of its tools:\n{chat.added_text}")
+        if llm.has_turns and (note := chat.history_note()):
+            self.notes.append(note)
         identity = {
             "llm.model": resume.model_identity(start, llm, model),
             "llm.data": inputs.train.identity,
@@ -178,7 +180,8 @@ class LLMWorkload:
             self._llm,
             self._config.rollout,
             self.scoring,
-            stop_tokens=self._model.stop_tokens,
+            stop_tokens=self._model.stop_tokens | self.chat.stop_tokens,
+            legacy_calls=self._legacy_calls,
             warn_s=self._config.deadlines.warn_s,
             vllm_arguments=self.vllm_arguments,
             shares_device=share_the_drivers_gpu(self._config),

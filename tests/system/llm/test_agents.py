@@ -5,12 +5,13 @@ import sys
 from pathlib import Path
 
 import pytest
+
 import scripted_model
 import sdk_agents
 import tiny
 
 AGENTS = Path(sdk_agents.__file__)
-EVERY_SDK = f"""
+EVERY_SDK = """
 import asyncio, inspect, sdk_agents
 
 def run(row, endpoint):
@@ -31,7 +32,9 @@ def train(folder, model, rows, *overrides, **llm):
     (folder / "agent.py").write_text(EVERY_SDK)
     (folder / "sdk_agents.py").write_text(AGENTS.read_text())
     settings = {"reward": "agent.py:score", "group_size": 2, "groups_per_step": len(rows)} | llm
-    config = tiny.make_config(model, tiny.write_rows(folder / "rows.jsonl", rows), steps=2, llm=settings)
+    config = tiny.make_config(
+        model, tiny.write_rows(folder / "rows.jsonl", rows), steps=2, llm=settings
+    )
     result = tiny.run_command(folder, config, *overrides)
     assert result.returncode == 0, result.stderr
     metrics = tiny.read_rows(folder / "run/metrics.jsonl")

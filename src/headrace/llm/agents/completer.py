@@ -63,7 +63,7 @@ class Completer:
             history = max(
                 (n for n, m in enumerate(messages, 1) if m["role"] == "assistant"), default=0
             )
-            prompt = chat.render(messages, history)
+            prompt = chat.render(messages, history, new_turn=not request.is_prefill)
             is_forced = request.tool_choice == "required"
             # The opening of a forced call is a part of the prompt, so it is never trained on.
             opening = chat.call_opening(request.required_tool) if is_forced else ""

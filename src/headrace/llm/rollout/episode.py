@@ -28,12 +28,15 @@ class EpisodeRunner:
         stop_tokens: frozenset[int] = frozenset(),
     ) -> None:
         self.loop = loop = SteppedLoop()
+        self._chat = chat
         self.envs: EnvEpisodes | None = None
         self.agents: AgentEpisodes | None = None
         with outside_any_loop():  # with no processes, the user's code is loaded here
             self.scorer = EpisodeScorer(rollout, spec, chat, loop, warn_s)
             if spec.episodes:
-                self.envs = EnvEpisodes(llm, rollout, spec.episodes, chat, loop, warn_s)
+                self.envs = EnvEpisodes(
+                    llm, rollout, spec.episodes, chat, loop, warn_s, stop_tokens
+                )
             if spec.agent:
                 self.agents = AgentEpisodes(
                     llm,
@@ -65,6 +68,7 @@ class EpisodeRunner:
             await multi_turn.run(trajectory, group, index, generate)
         else:
             trajectory.add_turn(await generate(group, task.request, index))
+            trajectory.answer = self._chat.answer(trajectory.last_text)
         await self.scorer.score(group, trajectory)
         return trajectory
 

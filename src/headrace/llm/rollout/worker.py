@@ -56,6 +56,7 @@ class LLMRolloutWorker:
         spec: ScoringSpec,
         *,
         stop_tokens: frozenset[int],
+        legacy_calls: bool,
         warn_s: float,
         vllm_arguments: dict[str, Any],
         shares_device: bool,
@@ -64,7 +65,7 @@ class LLMRolloutWorker:
         source, gpus = ModelSource(llm.model, llm.revision), rollout.gpus_per_worker
         tokenizer = source.tokenizer()
         stopping = StopConditions(stop_tokens, llm.stop, tokenizer)
-        chat = Chat(tokenizer, llm, spec.tools)
+        chat = Chat(tokenizer, llm, spec.tools, legacy_calls=legacy_calls)
         if llm.engine == "vllm":
             self.engine: Engine = VllmEngine(llm, vllm_arguments, gpus, stopping)
         else:
