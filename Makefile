@@ -15,7 +15,7 @@ NEWEST_PYTHON ?= 3.14
 OLDEST_PYTHON ?= 3.11
 bench-%: export PYTHONPATH := benchmarks:tests/support
 
-.PHONY: install demo lint test test-all test-newest-python test-lowest test-old-ray test-vllm test-cluster test-s3 chaos test-gpu gpu-check bench-llm bench-saving bench-gym bench-learning bench-report bench-verdict bench-scale bench-watch scorecard docs
+.PHONY: install demo lint test test-all test-newest-python test-lowest test-old-ray test-vllm test-cluster test-s3 chaos test-gpu gpu-check bench-llm bench-agents bench-saving bench-gym bench-learning bench-report bench-verdict bench-scale bench-watch scorecard docs
 
 install: .venv/.installed
 
@@ -141,6 +141,9 @@ gpu-check:
 bench-llm: install .venv-trl/.installed .venv-vllm/.installed
 	$(BIN)/python -u benchmarks/llm/bench.py --peer .venv-trl/bin/python \
 		--vllm .venv-vllm/bin/python $(ARGS)
+
+bench-agents: install
+	$(BIN)/python -u benchmarks/llm/agents.py $(ARGS)
 
 bench-saving: install
 	$(BIN)/python -u benchmarks/llm/saving.py $(ARGS)
