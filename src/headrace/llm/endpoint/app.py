@@ -16,7 +16,7 @@ from headrace.llm.endpoint.errors import error_response
 from headrace.llm.endpoint.fields import Fields, parse_object, unsupported
 from headrace.llm.endpoint.keys import Account, Accounts, account_for
 from headrace.llm.endpoint.types import ChatReply, ChatRequest, RequestError
-from headrace.llm.endpoint.wire import Call, Json, json_response
+from headrace.llm.endpoint.wire import ApiCall, Json, json_response
 from headrace.log import logger
 
 # Anthropic's SDK adds /v1 to a base URL that may already end in it.
@@ -63,6 +63,7 @@ class Application:
             return _refusal(request, RequestError(message, status=500))
 
     async def _while_key_is_valid(self, handler: Handler, request: Request) -> Response:
+        """Run the handler in a task, which revoking the request's key cancels."""
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         bearer = token.strip() if scheme.lower() == "bearer" else ""
         keys = request.headers.get("x-api-key", ""), bearer
@@ -79,12 +80,12 @@ class Application:
         return task.result()
 
     async def _create(
-        self, create: Callable[[Call], Awaitable[Response]], request: Request, account: Account
+        self, create: Callable[[ApiCall], Awaitable[Response]], request: Request, account: Account
     ) -> Response:
         body = Fields(parse_object(await self._body(request)))
         body.get("model", str)  # any name is accepted
         reply = partial(_reply, request, account)
-        return await create(Call(body, self._model, reply, account.responses))
+        return await create(ApiCall(body, self._model, reply, account.responses))
 
     async def _body(self, request: Request) -> bytes:
         if request.headers.get("content-encoding", "identity") != "identity":
@@ -146,7 +147,8 @@ async def _reply(request: Request, account: Account, chat: ChatRequest) -> ChatR
             is_retry = True
         else:
             account.idempotency_keys.add({key: True})
-    (this_task,) = filter(None, [asyncio.current_task()])
+    this_task = asyncio.current_task()
+    assert this_task
 
     async def cancel_on_disconnect() -> None:
         await request.receive()  # after the body, the only message is http.disconnect

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from headrace.llm.endpoint import params
 from headrace.llm.endpoint.fields import Fields, invalid, unsupported
 from headrace.llm.endpoint.types import ChatReply, ChatRequest
-from headrace.llm.endpoint.wire import Call, Json, event_stream, json_response, new_id
+from headrace.llm.endpoint.wire import ApiCall, Json, event_stream, json_response, new_id
 from headrace.llm.types import Message
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -24,7 +24,7 @@ _FIXES = {
 }
 
 
-async def create(call: Call) -> Response:
+async def create(call: ApiCall) -> Response:
     stream = call.body.get("stream", bool)
     include_usage = call.body.child("stream_options").get("include_usage", bool)
     reply = await call.reply(_request(call.body))
@@ -46,11 +46,12 @@ async def create(call: Call) -> Response:
 
 
 def _request(body: Fields) -> ChatRequest:
-    body.allow_only("n", 1, "send one request for each completion")
-    body.allow_only("modalities", ["text"], params.TEXT_ONLY)
-    body.allow_only("web_search_options", None, params.OWN_TOOLS)
-    if body.child("response_format").raw("type") not in (None, "text"):
-        raise unsupported("response_format", params.NO_FORMAT)
+    body.integer("n", 1)
+    body.refuse("n", "send one request for each completion", unless=1)
+    body.refuse("modalities", params.TEXT_ONLY, unless=["text"])
+    if body.raw("web_search_options") is not None:  # even an empty object asks for a search
+        raise unsupported("web_search_options", params.OWN_TOOLS)
+    body.refuse("response_format", params.NO_FORMAT, unless={"type": "text"})
     if not (messages := [_message(message) for message in body.children("messages")]):
         raise invalid("messages", "must hold at least one message")
     old_limit = body.integer("max_tokens", 1)
@@ -79,8 +80,8 @@ def _message(given: Fields) -> Message:
         return params.tool_message(given.require("tool_call_id", str), content)
     if role != "assistant":
         return {"role": role, "content": params.required_text(given, "content")}
-    given.allow_only("audio", None, params.TEXT_ONLY)
-    given.allow_only("function_call", None, "use tool_calls instead")
+    given.refuse("audio", params.TEXT_ONLY)
+    given.refuse("function_call", "use tool_calls instead")
     return params.assistant_message(
         params.text(given, "content") or given.get("refusal", str) or "",
         given.get("reasoning_content", str) or given.get("reasoning", str),

@@ -12,13 +12,13 @@ _ANTHROPIC_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
-_PASSING = (429, 503)
+_TEMPORARY_STATUSES = (429, 503)
 
 
 def error_response(error: RequestError, path: str, *, is_anthropic: bool) -> Response:
     body = _anthropic(error) if is_anthropic else _openai(error, "/responses" in path)
     # Without this header, the SDKs retry a 408, a 409 and every 5xx.
-    headers = {"x-should-retry": "true" if error.status in _PASSING else "false"}
+    headers = {"x-should-retry": "true" if error.status in _TEMPORARY_STATUSES else "false"}
     if error.status == 401:
         headers["www-authenticate"] = "Bearer"
     return json_response(body, error.status, headers)
@@ -29,10 +29,11 @@ def _openai(error: RequestError, is_responses: bool) -> Json:
     param = "input" if is_responses and error.param == "messages" else error.param
     if isinstance(error, ContextLengthError):
         opening = "Your input exceeds the context window of this model. " if is_responses else ""
+        # LangChain looks for the code in the exception's text, where the SDK puts only the message.
         message = (
             f"{opening}This model's maximum context length is {error.limit} tokens. However, your "
             f"messages resulted in {error.tokens} tokens. Please reduce the length of the "
-            f"messages. ({error})"
+            f"messages. ({error.code}: {error})"
         )
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": param, "code": error.code}}

@@ -11,6 +11,7 @@ from headrace.llm.limits import DEEPEST, TOO_DEEP, excerpt, valid_text
 MOST_ITEMS = 10_000
 """The length of a list of messages, blocks or tools."""
 _KINDS = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
+_CONTAINERS = (dict, list)
 _LARGEST_INTEGER = 2**63 - 1
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ def _flaw(value: Any, levels: int) -> tuple[str, str] | None:
     if isinstance(value, str):
         if valid_text(value) != value:
             return "", "holds a lone surrogate, which is not text"
-    elif isinstance(value, dict | list):
+    elif isinstance(value, _CONTAINERS):
         if not levels:
             return "", f"is {TOO_DEEP}"
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
@@ -115,17 +116,17 @@ class Fields:
             raise invalid(param, f"has {len(values):,} items, and the limit is {MOST_ITEMS:,}")
         return [Fields(value, f"{param}[{index}]") for index, value in enumerate(values)]
 
-    def allow_only(self, name: str, neutral: Any, fix: str) -> None:
-        """Refuse any value of a field but the one that changes nothing."""
-        if (value := self.raw(name)) is not None and value != neutral:
+    def refuse(self, name: str, fix: str, *, unless: Any = None) -> None:
+        """Refuse a field, unless it is empty or has the one value that changes nothing."""
+        if (value := self.raw(name)) and value != unless:
             raise unsupported(self.param(name), fix)
 
     def refuse_rest(self, ignored: Iterable[str], fixes: Mapping[str, str]) -> None:
         """Refuse each field that has not been read, unless it is ignored or asks for nothing."""
         known = self._read.union(ignored)
-        for name, value in self.values.items():
-            if value and name not in known:
-                raise unsupported(self.param(name), fixes.get(name, "leave it out"))
+        for name in self.values:
+            if name not in known:
+                self.refuse(name, fixes.get(name, "leave it out"))
 
     def _wrong(self, name: str, wanted: str, code: str = "invalid_value") -> RequestError:
         problem = f"must be {wanted}, not {excerpt(self.values[name])}"

@@ -6,15 +6,14 @@ from dataclasses import replace
 from starlette.responses import Response
 
 from headrace.llm.endpoint import params
-from headrace.llm.endpoint.fields import Fields, invalid
+from headrace.llm.endpoint.fields import Fields, invalid, unsupported
 from headrace.llm.endpoint.types import ChatReply, ChatRequest
-from headrace.llm.endpoint.wire import Call, Json, event_stream, json_response, new_id
+from headrace.llm.endpoint.wire import ApiCall, Json, event_stream, json_response, new_id
 from headrace.llm.types import Message
 
 _IGNORED = ("model", "cache_control", "inference_geo", "metadata", "service_tier", "speed")
 _FIXES = {
     "container": params.OWN_TOOLS,
-    "context_management": params.NO_TRUNCATION,
     "mcp_servers": params.OWN_TOOLS,
     "output_format": params.NO_FORMAT,
 }
@@ -22,7 +21,7 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 _SIGNATURE = "unsigned"  # clients drop a thinking block that has no signature
 
 
-async def create(call: Call) -> Response:
+async def create(call: ApiCall) -> Response:
     stream = call.body.get("stream", bool)
     # Code that has not asked for thinking reads the answer from content[0].
     shows_thinking = call.body.child("thinking").get("type", str) not in (None, "disabled")
@@ -49,6 +48,8 @@ async def create(call: Call) -> Response:
 def _request(body: Fields) -> ChatRequest:
     output = body.child("output_config")
     output.refuse_rest(["effort"], {"format": params.NO_FORMAT})
+    if any(e.raw("keep") != "all" for e in body.child("context_management").children("edits")):
+        raise unsupported("context_management", params.NO_TRUNCATION)
     choice = body.child("tool_choice")
     messages = _conversation(body)
     request = params.chat_request(
@@ -155,7 +156,10 @@ def _blocks(reply: ChatReply, shows_thinking: bool) -> list[Json]:
 
 def _events(message: Json) -> Iterator[Json]:
     usage, ending = message["usage"], {k: message[k] for k in ("stop_reason", "stop_sequence")}
-    unfinished = dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
+    unfinished: Json = dict.fromkeys(ending) | {
+        "content": [],
+        "usage": usage | {"output_tokens": 0},
+    }
     yield {"type": "message_start", "message": message | unfinished}
     for index, block in enumerate(message["content"]):
         empty, deltas = _in_pieces(block)

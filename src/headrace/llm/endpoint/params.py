@@ -177,10 +177,11 @@ def chat_request(
 
 
 def _sampling(body: Fields) -> dict[str, float]:
+    top_k = body.integer("top_k", -1)
     given = {
         "temperature": body.number("temperature", 0, 2),
         "top_p": body.number("top_p", 0, 1),
-        "top_k": body.integer("top_k", 0),
+        "top_k": 0 if top_k == -1 else top_k,  # vLLM's clients turn it off with either
         "seed": body.integer("seed"),
     }
     for name, (low, neutral, high) in _PENALTIES.items():

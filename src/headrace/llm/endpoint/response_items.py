@@ -1,6 +1,8 @@
 """The items of OpenAI's Responses API, to and from messages."""
 
 import base64
+from collections.abc import Callable
+from typing import cast
 
 from headrace.llm.endpoint import params
 from headrace.llm.endpoint.fields import Fields, invalid, unsupported
@@ -18,12 +20,25 @@ WHAT_IS_STORED = (
     "those made with store=false. Send the whole conversation as input instead."
 )
 
+Fetch = Callable[[Fields], Json | None]
+"""Finds the stored item that has an item's id."""
+
 
 def conversation(items: list[Fields], store: Store) -> list[Message]:
     """The items as messages. Reasoning, text and calls that follow one another make one."""
     messages: list[Message] = []
+    fetched: set[str] = set()
+
+    def fetch(item: Fields) -> Json | None:
+        item_id = item.get("id", str) or ""
+        if item_id in fetched:  # or a short request could stand for gigabytes
+            raise invalid(item.param("id"), "repeats an earlier item, so remove one of them")
+        if stored := store.get(f"item {item_id}"):
+            fetched.add(item_id)
+        return cast(Json | None, stored)
+
     for item in items:
-        message = _message(item, store)
+        message = _message(item, fetch)
         if messages and _is_same_turn(messages[-1], message):
             messages[-1] = params.joined(messages[-1], message)
         else:
@@ -40,14 +55,14 @@ def _is_same_turn(last: Message, new: Message) -> bool:
     return not (last["content"] and (new["content"] or new.get("reasoning_content")))
 
 
-def _message(item: Fields, store: Store) -> Message:
+def _message(item: Fields, fetch: Fetch) -> Message:
     is_reference = item.raw("role") is None and item.raw("id") is not None
     match item.get("type", str) or ("item_reference" if is_reference else "message"):
         case "message":
             role = item.choice("role", _ROLES)
             return {"role": role, "content": params.required_text(item, "content")}
         case "reasoning":
-            return params.assistant_message("", _reasoning(item, store), [])
+            return params.assistant_message("", _reasoning(item, fetch), [])
         case "function_call":
             name, arguments = item.require("name", str), params.parsed_arguments(item)
             call = params.tool_call(item.require("call_id", str), name, arguments)
@@ -56,21 +71,16 @@ def _message(item: Fields, store: Store) -> Message:
             output = params.required_text(item, "output")
             return params.tool_message(item.require("call_id", str), output)
         case "item_reference":
-            if stored := _stored_item(item.require("id", str), store):
-                return _message(Fields(stored, item.path), store)
-            message = f"Item with id {excerpt(item.raw('id'))} not found. {WHAT_IS_STORED}"
+            if stored := fetch(item):
+                return _message(Fields(stored, item.path), fetch)
+            message = f"Item with id {excerpt(item.require('id', str))} not found. {WHAT_IS_STORED}"
             raise RequestError(message, item.param("id"), status=404)
         case kind:
             fix = "send only messages, reasoning, and function calls with their outputs"
             raise unsupported(item.path, f"its type is {excerpt(kind)}, so {fix}")
 
 
-def _stored_item(item_id: str, store: Store) -> Json | None:
-    stored: Json | None = store.get(f"item {item_id}")
-    return stored
-
-
-def _reasoning(item: Fields, store: Store) -> str:
+def _reasoning(item: Fields, fetch: Fetch) -> str:
     """A reasoning item's text, from whichever of its fields the client kept."""
     if content := item.children("content"):
         return "".join(part.require("text", str) for part in content)
@@ -81,7 +91,7 @@ def _reasoning(item: Fields, store: Store) -> str:
             raise invalid(item.param("encrypted_content"), "has been altered") from None
     if summary := item.children("summary"):
         return "".join(part.require("text", str) for part in summary)
-    stored = _stored_item(item.get("id", str) or "", store)
+    stored = fetch(item)
     return stored["content"][0]["text"] if stored and stored["type"] == "reasoning" else ""
 
 

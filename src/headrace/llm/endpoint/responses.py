@@ -10,7 +10,7 @@ from headrace.llm.endpoint.fields import Fields, invalid, unsupported
 from headrace.llm.endpoint.response_items import WHAT_IS_STORED, conversation, output_items
 from headrace.llm.endpoint.store import Store
 from headrace.llm.endpoint.types import ChatReply, ChatRequest, RequestError
-from headrace.llm.endpoint.wire import Call, Json, event_stream, json_response, new_id
+from headrace.llm.endpoint.wire import ApiCall, Json, event_stream, json_response, new_id
 from headrace.llm.limits import excerpt
 from headrace.llm.types import Message
 
@@ -28,7 +28,7 @@ _FIXES = {
 }
 
 
-async def create(call: Call) -> Response:
+async def create(call: ApiCall) -> Response:
     body = call.body
     stream, is_stored = body.get("stream", bool), body.get("store", bool) is not False
     with_summary = bool(body.child("reasoning").raw("summary"))
@@ -84,9 +84,8 @@ def _messages(body: Fields, store: Store) -> list[Message]:
 
 
 def _request(body: Fields, messages: list[Message]) -> ChatRequest:
-    body.allow_only("truncation", "disabled", params.NO_TRUNCATION)
-    if body.child("text").child("format").raw("type") not in (None, "text"):
-        raise unsupported("text.format", params.NO_FORMAT)
+    body.refuse("truncation", params.NO_TRUNCATION, unless="disabled")
+    body.child("text").refuse("format", params.NO_FORMAT, unless={"type": "text"})
     instructions = body.get("instructions", str)
     request = params.chat_request(
         body,
@@ -140,9 +139,10 @@ def _outcome(reply: ChatReply) -> Json:
 
 
 def _events(response: Json) -> Iterator[Json]:
-    unfinished = {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
-    yield {"type": "response.created", "response": response | unfinished}
-    yield {"type": "response.in_progress", "response": response | unfinished}
+    empty: Json = {"output": [], "usage": None, "incomplete_details": None}
+    unfinished = response | empty | {"status": "in_progress"}
+    yield {"type": "response.created", "response": unfinished}
+    yield {"type": "response.in_progress", "response": unfinished}
     for index, item in enumerate(response["output"]):
         empty = {
             key: type(item[key])() for key in ("arguments", "content", "summary") if key in item

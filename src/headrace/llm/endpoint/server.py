@@ -29,7 +29,7 @@ class EndpointServer:
         from headrace.llm.endpoint.app import Application
 
         self._accounts: Accounts = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         config = uvicorn.Config(
             Application(model, self._accounts, max_body_bytes).asgi,
             backlog=_BACKLOG,
@@ -67,9 +67,9 @@ class EndpointServer:
 
     def close(self) -> None:
         """End the requests in flight and stop listening."""
-        for key in list(self._accounts):
-            self._replace(key, None)
         with self._lock:
+            for key in list(self._accounts):
+                self._replace(key, None)
             self._server.should_exit = True
         if threading.current_thread() is not self._thread:
             self._thread.join()
