@@ -13,7 +13,7 @@ from langchain_openai import ChatOpenAI
 
 from headrace.llm.endpoint.server import EndpointServer
 from headrace.llm.endpoint.types import ContextLengthError
-from scripted import ANSWER, CALLING, ONLY_CALLING, QUESTION, Scripted, result
+from scripted import ANSWER, CALLING, ONLY_CALLING, QUESTION, Scripted, reply, result
 
 CONVERSATION = [
     {"role": "system", "content": "Be brief."},
@@ -89,6 +89,17 @@ def test_the_agents_sdk_keeps_the_conversation(address, session, api, streamed):
     assert asyncio.run(run()).final_output == ANSWER.message["content"]
     kept = without_reasoning if api == "chat" else list
     assert kept(session.requests[-1].messages) == kept(CONVERSATION)
+
+
+def test_the_agents_sdk_takes_a_reply_that_the_runs_limit_cut(address, session):
+    session.replies = [reply("It is", "length")]
+
+    async def run():
+        async with openai.AsyncOpenAI(**address) as client:
+            agent = agents.Agent("a", model=agents.OpenAIResponsesModel("m", client))
+            return await agents.Runner.run(agent, "?")
+
+    assert asyncio.run(run()).final_output == "It is"
 
 
 @pytest.mark.parametrize("streamed", [False, True])

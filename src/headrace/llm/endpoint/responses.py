@@ -49,7 +49,7 @@ async def create(call: ApiCall) -> Response:
         "model": call.model,
         "output": output,
         **settings,
-        **_outcome(reply),
+        **_outcome(request, reply),
     }
     if is_stored:
         call.store.add(
@@ -122,8 +122,10 @@ def _settings(body: Fields, request: ChatRequest) -> Json:
     }
 
 
-def _outcome(reply: ChatReply) -> Json:
-    is_cut = reply.finish_reason == "length"
+def _outcome(request: ChatRequest, reply: ChatReply) -> Json:
+    # The Agents SDK raises on an incomplete response, so the run's own limit would fail episodes
+    # that should be scored. If the client set no limit, only the message item says it was cut.
+    is_cut = reply.finish_reason == "length" and request.max_tokens is not None
     return {
         "status": "incomplete" if is_cut else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,

@@ -247,9 +247,11 @@ def test_each_api_says_why_a_reply_ended(gpt, claude, session):
     )
     assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", "END")
     assert cut.stop_reason == "max_tokens"
-    *_, last = gpt.responses.create(model="any", input="?", stream=True)
+    *_, last = gpt.responses.create(model="any", input="?", max_output_tokens=9, stream=True)
     assert last.type == "response.incomplete"
     assert last.response.incomplete_details.reason == "max_output_tokens"
+    unlimited = gpt.responses.create(model="any", input="?")
+    assert (unlimited.status, unlimited.output[0].status) == ("completed", "incomplete")
 
 
 def test_the_model_is_listed_in_both_shapes(gpt, claude):
