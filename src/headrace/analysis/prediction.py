@@ -29,6 +29,7 @@ class Predictor:
         steps = [step for step in list(profile.steps.values()) if step.get(Phase.RUN_TRAINING)]
         costs = list(profile.groups)
         self._process_start = statistics.median(cost.process_start for cost in costs)
+        self._needs_processes = costs[-1].needs_processes and layout.reward_processes > 0
         # The first steps competed with processes that were starting, and no setting speeds them up.
         cold = min(layout.max_staleness + 2, len(steps) // 4)
         first, steps = steps[:cold], steps[cold:]
@@ -49,7 +50,7 @@ class Predictor:
             worker_cores=profile.worker_cores(),
             reward_cores=sum(cost.reward_cpu for cost in costs) / calls if calls else 0,
             marginal=marginal,
-            max_open=max(cost.max_open for cost in costs),
+            max_open=min(cost.max_open for cost in costs),
         )
 
     def seconds(self, layout: RunLayout) -> float:
@@ -105,8 +106,10 @@ class Predictor:
         sending = timings.sending.seconds + calls
         if recorded.workers and not layout.workers:  # only the worker's own copy remains
             sending = timings.loading
+        more = layout.reward_processes / recorded.reward_processes if self._needs_processes else 1
         return replace(
             timings,
+            max_open=math.ceil(timings.max_open * more),
             groups=groups,
             training=[replace(work, seconds=work.seconds * scale) for work in timings.training],
             sending=replace(timings.sending, seconds=sending),

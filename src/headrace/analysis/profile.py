@@ -80,6 +80,8 @@ class Cost:
     """The mean seconds that an episode waited for an environment that serves many at once."""
     max_open: int = 0
     """The most groups that its worker can have open at once, or 0 if there is no limit."""
+    needs_processes: bool = False
+    """Whether each episode needs a process, so that `max_open` grows with the reward processes."""
 
 
 @dataclass

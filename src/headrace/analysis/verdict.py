@@ -15,7 +15,7 @@ _OTHER_REMEDIES = {
     "filtering": "try prompts that the model solves only some of the time",
     "reward": "try a faster reward function, or more cores",
     "environment": "try a faster or vectorised environment, or more cores",
-    "agent": "try faster tools, or fewer calls to them",
+    "agent": "try faster tools, or make sure that an async agent awaits them and never blocks",
     "training": "try a smaller network, or a faster device for the learner",
     "weight_sync": "try larger batches, so that the weights are sent less often",
     "evaluation": "try a smaller evaluation, or eval.parallel=true",

@@ -130,6 +130,8 @@ def test_more_episodes_are_not_advised_to_a_worker_that_has_no_room_for_them():
     verdict = speed_verdict(waiting_run("agent", 18, agent_seconds=9, max_open=1))
     assert verdict.title == "this run is limited by its agent"
     assert not verdict.advice
+    programs = waiting_run("agent", 18, agent_seconds=9, max_open=1, needs_processes=True)
+    assert [a.set for a in speed_verdict(programs).advice] == [{"rollout.reward_processes": 2}]
 
 
 def test_the_evidence_splits_an_episodes_time_whatever_the_bottleneck():
