@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -73,8 +73,8 @@ def score(
         workload = workload_of(config, saved and replace(saved, resumes=True))
         if initial:
             require_same_meaning(initial, workload.identity())
-        for note in workload.notes:
-            _note(note)
+        for message in workload.notes:
+            note(message)
         # The tasks are shared out as in the run, since that decides Gymnasium's seeds.
         tasks = workload.eval_tasks(config.evaluators or config.rollout.workers or 1)
         groups = run_tasks(partial(workload.saved_rollout, folder), tasks)
@@ -82,7 +82,7 @@ def score(
     if saved and step and answers and (start := _first_answers(path, saved)):
         metrics |= (change := accuracy_change(start, answers, config.eval.set_names))
         if not change:
-            _note(NOT_COMPARABLE)
+            note(NOT_COMPARABLE)
     metrics = {"eval/version": step, **metrics}
     if out:
         _save(out, step, metrics, answers)
@@ -91,24 +91,35 @@ def score(
 
 def run_tasks(start: Callable[[], "RolloutWorker"], tasks: Sequence[Task]) -> list[Group]:
     """Start a rollout worker in this process, and return the tasks' groups, in their order."""
+    with diagnosed(), closing(start()) as rollout:
+        rollout.submit(dict(enumerate(tasks)))
+        bar = Progress(
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            disable=not sys.stderr.isatty(),
+        )
+        with bar:
+            groups = list(bar.track(_finished(rollout), len(tasks), description="evaluating"))
+    return sorted(groups, key=lambda group: group.id)
+
+
+@contextmanager
+def diagnosed() -> Iterator[None]:
+    """Turn an unexpected error into a `RunError`, with its cause and its fix."""
     try:
-        with closing(start()) as rollout:
-            rollout.submit(dict(enumerate(tasks)))
-            bar = Progress(
-                console=Console(stderr=True),
-                transient=True,
-                redirect_stdout=False,
-                disable=not sys.stderr.isatty(),
-            )
-            with bar:
-                finished = bar.track(_finished(rollout), len(tasks), description="evaluating")
-                groups = list(finished)
+        yield
     except (InputError, RunError):
         raise
     except Exception as error:
         failure = diagnose([], ON_THIS_NODE, event_of(error))
         raise RunError(with_notes(failure, error, heartbeat.last_context())) from error
-    return sorted(groups, key=lambda group: group.id)
+
+
+def has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available() or torch.backends.mps.is_available()
 
 
 def _finished(rollout: "RolloutWorker") -> Iterator[Group]:
@@ -142,12 +153,10 @@ def _config(source: str | os.PathLike[str], overrides: list[str], is_saved: bool
     if config.llm and not config.eval.data:
         raise InputError("there are no held-out rows to evaluate; add eval.data=FILE")
     if config.llm and has_gpus and not any("rollout.gpus_per_worker" in o for o in overrides):
-        import torch
-
-        if torch.cuda.is_available() or torch.backends.mps.is_available():
+        if has_gpu():
             config.rollout.gpus_per_worker = 1
         else:
-            _note("the settings ask for a GPU, and there is none here, so this runs on the CPU")
+            note("the settings ask for a GPU, and there is none here, so this runs on the CPU")
     return config
 
 
@@ -186,5 +195,5 @@ def _save(out: Path, step: int, metrics: Metrics, answers: list[dict[str, Any]])
         raise InputError(f"cannot write to {out}: {error.strerror}") from None
 
 
-def _note(message: str) -> None:
+def note(message: str) -> None:
     print(f"note: {redact(message)}", file=sys.stderr)

@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from headrace.cli import commands, evaluate, probe, replay, report
+from headrace.cli import commands, evaluate, probe, replay, report, serve
 from headrace.cli.common import app
 from headrace.core.signals import exiting_on, repeat_a_lost_interrupt
 from headrace.diagnose.failure import RunError
@@ -11,7 +11,7 @@ from headrace.diagnose.redact import redact
 from headrace.errors import InputError
 
 # Importing a module adds its subcommands to `app`.
-__all__ = ["app", "commands", "evaluate", "main", "probe", "replay", "report"]
+__all__ = ["app", "commands", "evaluate", "main", "probe", "replay", "report", "serve"]
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from headrace.cli.common import AsJson, Checkpoint, Overrides, app, say
+from headrace.cli.common import AsJson, Checkpoint, MovedBase, Overrides, app, say
 from headrace.core.streams import make_standard_streams_lenient
 from headrace.errors import InputError
 from headrace.recipes import recipes
@@ -184,10 +184,7 @@ def export(
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write only the LoRA adapter, without merging it.")
     ] = False,
-    base: Annotated[
-        str | None,
-        typer.Option(metavar="MODEL", help="Where the run's llm.model is, if it has moved."),
-    ] = None,
+    base: MovedBase = None,
 ) -> None:
     """Export a language model for transformers and vLLM."""
     from headrace.checkpoint.manifest import find_checkpoint

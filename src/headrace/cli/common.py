@@ -17,6 +17,10 @@ Overrides = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _CHECKPOINT_HELP = "A checkpoint, or a run directory to use its newest checkpoint."
 Checkpoint = Annotated[str, typer.Argument(metavar="RUN_DIR|CHECKPOINT", help=_CHECKPOINT_HELP)]
+MovedBase = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL", help="Where the run's llm.model is, if it has moved."),
+]
 
 app = typer.Typer(
     no_args_is_help=True,

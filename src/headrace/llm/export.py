@@ -15,14 +15,18 @@ from headrace.config.llm import LLMConfig
 from headrace.errors import InputError
 
 
+def require_language_model(saved: Checkpoint) -> None:
+    if not saved.is_llm:
+        raise InputError(f"{saved.folder} holds a Gymnasium policy; headrace.load_policy reads it")
+
+
 def export(saved: Checkpoint, destination: Path, *, adapter: bool, base: str | None) -> None:
     """Write the trained model, or with `adapter` only its LoRA adapter, to a new folder.
 
     The folder appears complete or not at all. `base` is the new location of the model that the run
     started from, if that has moved.
     """
-    if not saved.is_llm:
-        raise InputError(f"{saved.folder} holds a Gymnasium policy; headrace.load_policy reads it")
+    require_language_model(saved)
     if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
         raise InputError(f"{destination} already exists; name a new folder")
     from headrace.llm.model import export_files

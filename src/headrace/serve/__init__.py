@@ -1,0 +1,1 @@
+"""`headrace serve` and `headrace chat`: a checkpoint behind the endpoint, or in the terminal."""
