@@ -25,6 +25,7 @@ from headrace.sandbox.child import Service
 from headrace.sandbox.code_upload import CodeBundle
 from headrace.sandbox.dispatcher import PROCESS_LOST, Dispatcher, Order, Report
 from headrace.sandbox.pool import Subprocess, warn_of_slow_call
+from headrace.watchdog import heartbeat, stacks
 from headrace.watchdog.state import Deadline
 
 _TICK_S = 0.1
@@ -88,12 +89,15 @@ class SharedProcess:
         self.calls: dict[int, Call] = {}
         self.has_loaded = False
         self.load_error: Exception | None = None
+        self.crash: Cause | None = None
+        """Why it ended, if no single call was at fault."""
         self.seconds_to_start = 0.0
         """The CPU time that the child took to load."""
         self.is_retired = False
         """Whether it still runs a call that was stopped."""
         self.blocked_in: str | None = None
         """The stack of the code that is blocking its event loop."""
+        self.times_blocked = 0
         self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
         self._child: Subprocess | None = None
         self._has_begun_any = self._is_killed = self._has_frozen = False
@@ -177,6 +181,7 @@ class SharedProcess:
                     warn_of_slow_call(self._service, self._deadline, call.request, report.value)
                 case "blocked" | "unblocked":
                     self.blocked_in = report.value
+                    self.times_blocked += bool(report.value)
                 case "lingering":
                     self.is_retired = True
                 case "stuck":
@@ -244,6 +249,8 @@ class SharedProcess:
                 return
             begun = [call for call in calls if call.began]
             suspects = [call for call in begun if call.id == running] or begun
+            if len(suspects) > 1 and (self._has_frozen or not self._is_killed):
+                self._note_crash(cause)
             for call in calls:
                 is_at_fault = suspects == [call]
                 if is_at_fault and call.stopped and self._has_frozen:
@@ -251,6 +258,15 @@ class SharedProcess:
                 elif call.began or call.stopped:
                     call.finish(cause if is_at_fault and not self._is_killed else PROCESS_LOST)
             self._on_change([call for call in calls if not (call.began or call.stopped)])
+
+    def _note_crash(self, cause: Cause) -> None:
+        frozen = Cause("TimeoutError", "it no longer answered", cause.traceback)
+        self.crash = frozen if self._has_frozen else cause
+        if not self._preflight:
+            where = f"\n{stacks.outline(cause.traceback)}".rstrip()
+            heartbeat.notify(
+                f"a process that several episodes shared has ended: {self.crash}{where}"
+            )
 
 
 class SharedThread(SharedProcess):

@@ -20,7 +20,7 @@ from headrace.sandbox.dispatcher import describe_with
 from headrace.sandbox.program import Output, run_program
 from headrace.sandbox.user_code import frozen_script
 
-_PYTHONS = ("python", "python3")
+PYTHONS = ("python", "python3")
 _BYTES_PER_CHARACTER = 12  # JSON writes an emoji as two escapes
 _LONGEST_LAST_WORDS = 300
 
@@ -32,7 +32,7 @@ class CommandAgent:
         self._command, self._longest_answer = list(command), longest_answer
         program = frozen_script(command[0])
         if not shutil.which(program):
-            if program not in _PYTHONS:
+            if program not in PYTHONS:
                 raise InputError(f"llm.agent_command: {_why_not_runnable(program)}")
             self._command[0] = sys.executable
         for part in command[1:]:

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import math
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from headrace.core import clock
 from headrace.diagnose.failure import Cause
 from headrace.errors import InputError
 from headrace.llm.agents import global_keys
+from headrace.llm.agents.command import PYTHONS
 from headrace.llm.agents.global_keys import KeyInGlobal
 from headrace.llm.agents.plan import AgentPlan
 from headrace.llm.agents.results import without_key
@@ -25,6 +27,7 @@ from headrace.llm.endpoint.server import EndpointServer
 from headrace.llm.endpoint.types import ChatReply, ChatRequest, RequestError
 from headrace.llm.types import Row
 from headrace.sandbox.code_upload import current_bundle
+from headrace.sandbox.dispatcher import PROCESS_LOST
 from headrace.sandbox.shared_process import Call, SharedProcess
 from headrace.sandbox.user_code import serialize, their_place
 from headrace.watchdog.state import Deadline
@@ -77,7 +80,7 @@ def try_agent(
     loads = Check("agent", "ok", "it loads"), plan, Schemas()
     with ExitStack() as stack:
         try:
-            start = _load(plan, timeout_s, stack)
+            process, start = _load(plan, timeout_s, stack)
         except InputError:
             if not callable(plan.function):
                 raise
@@ -95,15 +98,18 @@ def try_agent(
             first.release.set()
             _wait_for(first.call.result.done, _WAIT_S if first.requests else 0)
             sharing = None
-        check = _outcome(first)
+        cause = (process.crash or second.cause) if first.cause == PROCESS_LOST else first.cause
+        check = _outcome(plan, first, cause)
         tools = next((request.tools for request in first.requests if request.tools), [])
     if sharing and check.status != "fail":
         check = Check("agent", "warn", f"it {sharing}", global_keys.FIX)
     return check, plan, tools
 
 
-def _load(plan: AgentPlan, timeout_s: float, stack: ExitStack) -> Callable[[Call], None]:
-    """Load the agent in a child that ends with `stack`, and return what starts an episode there."""
+def _load(
+    plan: AgentPlan, timeout_s: float, stack: ExitStack
+) -> tuple[SharedProcess, Callable[[Call], None]]:
+    """Load the agent in a child that ends with `stack`, and return it and its `submit`."""
     if callable(plan.function):
         plan = replace(plan, function=serialize(plan.function, "", for_other_processes=True))
     deadline = Deadline("in the agent", "deadlines.start_s", timeout_s, math.inf)
@@ -120,7 +126,7 @@ def _load(plan: AgentPlan, timeout_s: float, stack: ExitStack) -> Callable[[Call
     _wait_for(lambda: process.has_loaded or process.load_error, math.inf)  # it has its own limit
     if process.load_error:
         raise process.load_error
-    return functools.partial(locked, process.submit)
+    return process, functools.partial(locked, process.submit)
 
 
 def _try_sharing(
@@ -148,13 +154,16 @@ def _try_sharing(
     return plan, None
 
 
-def _outcome(episode: _Episode) -> Check:
-    calls, cause = len(episode.requests), episode.cause
+def _outcome(plan: AgentPlan, episode: _Episode, cause: Cause | None) -> Check:
+    calls = len(episode.requests)
     if cause and calls <= _MOST_CALLS:
         when = "after a made-up reply" if calls else "before it called the model"
         found = f"it failed {when}: {cause}{their_place(cause)}"
         if _NO_PACKAGE.search(str(cause)):
-            return Check("agent", "fail", found, f"install what it imports; {_SKIP}")
+            fix = "install what it imports"
+            if plan.command and plan.command[0] in PYTHONS:
+                fix += f" for the first {plan.command[0]} on PATH, or name {sys.executable} instead"
+            return Check("agent", "fail", found, f"{fix}; {_SKIP}")
         if not calls and _NO_FILE.search(str(cause)):
             return Check("agent", "fail", found, f"correct the file or its path; {_SKIP}")
         fix = "fix it, unless it fails only on such replies" if calls else "fix it"

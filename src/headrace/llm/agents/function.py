@@ -5,6 +5,7 @@ import inspect
 import os
 from collections.abc import Mapping
 
+from headrace.diagnose.failure import Cause
 from headrace.errors import InputError
 from headrace.llm import limits
 from headrace.llm.agents.global_keys import KeyInGlobal, in_environment, in_modules
@@ -14,8 +15,6 @@ from headrace.llm.types import Row
 from headrace.sandbox.user_code import Spec, as_input_error, deserialize, load_callable
 
 _LOOPBACK = ("127.0.0.1", "localhost")
-_SEARCHES = 2
-"""Modules are searched for a key only after a process's first episodes, as that is slow."""
 
 
 def agent_variables(current: Mapping[str, str]) -> dict[str, str]:
@@ -31,8 +30,9 @@ def agent_variables(current: Mapping[str, str]) -> dict[str, str]:
 class FunctionAgent:
     """Runs episodes of `llm.agent`: a coroutine on the event loop, a plain function on a thread."""
 
-    def __init__(self, function: Spec, longest_answer: int) -> None:
-        self._longest_answer, self._searches_left = longest_answer, _SEARCHES
+    def __init__(self, function: Spec, longest_answer: int, *, shares_process: bool) -> None:
+        self._longest_answer = longest_answer
+        self._to_search = {False, True} if shares_process else set()
         self._keys: set[str] = set()  # those of the episodes that are under way
         self._key_is_in: str | None = None
         os.environ.update(agent_variables(os.environ))
@@ -54,8 +54,9 @@ class FunctionAgent:
         self._keys.add(key)
         result = await self._run(request)
         self._key_is_in = self._key_is_in or in_environment(self._keys)
-        if self._searches_left and not self._key_is_in:
-            self._searches_left -= 1
+        # Searching modules is slow, so it follows only the first failure and the first success.
+        if (has_failed := isinstance(result, Cause)) in self._to_search and not self._key_is_in:
+            self._to_search.remove(has_failed)
             self._key_is_in = in_modules(self._keys)
         self._keys.discard(key)
         return KeyInGlobal(result, self._key_is_in) if self._key_is_in else result

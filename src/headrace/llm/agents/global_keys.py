@@ -35,7 +35,7 @@ def in_modules(keys: Collection[str]) -> str | None:
     """Search each module's variables, and their attributes or items. This is not quick."""
     for module_name, module in list(sys.modules.items()):
         for name, value in _items(module):
-            is_code = type(value) in (FunctionType, ModuleType)
+            is_code = type(value) in (FunctionType, ModuleType) or str(name).startswith("__")
             parts = [value, *(part for _, part in ([] if is_code else _items(value)))]
             if any(type(part) is str and part in keys for part in parts):
                 if module_name.startswith("agents."):

@@ -36,7 +36,9 @@ class AgentPlan:
 
     def load(self) -> FunctionAgent | CommandAgent:
         if self.function:
-            return FunctionAgent(self.function, self.longest_answer)
+            return FunctionAgent(
+                self.function, self.longest_answer, shares_process=self.shares_process
+            )
         return CommandAgent(self.command, self.longest_answer)
 
 

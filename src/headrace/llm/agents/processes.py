@@ -200,7 +200,9 @@ class Agents:
 
     def _note_blocking(self, lane: _Lane) -> None:
         for process in lane.processes:
-            if process.blocked_in and len(process.calls) > 1 and not self._has_noted_blocking:
+            # A library may take that long once, to set itself up.
+            is_habit = process.blocked_in and process.times_blocked > 1
+            if is_habit and not self._has_noted_blocking:
                 self._has_noted_blocking = True
                 heartbeat.notify(
                     "llm.agent blocks its event loop, so the other episodes in its process wait; "
