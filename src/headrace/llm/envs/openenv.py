@@ -6,10 +6,8 @@ This speaks the server's protocol itself, since the openenv package depends on G
 import functools
 import importlib.util
 import json
-import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
-from http.client import HTTPException
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -50,6 +48,9 @@ class _Server:
 
 def by_url(source: str, prompt_key: str) -> Callable[..., "OpenEnv"]:
     """Read the server's action schema, and return a factory that takes `llm.env_config`."""
+    import urllib.request  # here, since every environment's process imports this module
+    from http.client import HTTPException
+
     if not importlib.util.find_spec("websockets"):
         raise InputError(f"llm.env: {PREFIX} needs websockets; install headrace[openenv]")
     parts = urlsplit(source.removeprefix(PREFIX).strip())
@@ -109,8 +110,11 @@ class OpenEnv:
         if kind == "error":
             # A server that cannot put its validation error into JSON ends the session.
             return self._refusal(error_text(data), done=data.get("code") == "SESSION_ERROR")
+        observation = data["observation"]
+        if self._server.actions.calls_tools and observation.get("error"):
+            self._invalid_actions += 1
         reward = {"score": data.get("reward") or 0, "invalid_actions": self._invalid_actions}
-        return observation_text(data["observation"]) or "(empty)", reward, bool(data.get("done"))
+        return observation_text(observation) or "(empty)", reward, bool(data.get("done"))
 
     async def close(self) -> None:
         if self._socket:

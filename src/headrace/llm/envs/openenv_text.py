@@ -7,6 +7,8 @@ from typing import Any
 from headrace.log import ignoring
 
 _NOT_SHOWN = ("metadata", "reward", "done")
+_TOOL_FIELDS = ("name", "description", "inputSchema")
+_TOOL_CALL = {"type", "tool_name", "arguments"}
 _FENCED = re.compile(r"^```[^\n`]*\n(.*?)\n?```", re.DOTALL | re.MULTILINE)
 _OBJECT_START = re.compile(r'\{\s*["}]')
 
@@ -19,11 +21,7 @@ class ActionFormat:
         self._schema = schema | {"properties": self._fields}
         needed = schema.get("required") or list(self._fields)
         # A server that declares only the base class of actions takes tool calls too.
-        self.calls_tools = self._fields.keys() <= {"type"} or self._fields.keys() == {
-            "type",
-            "tool_name",
-            "arguments",
-        }
+        self.calls_tools = self._fields.keys() <= {"type"} or self._fields.keys() == _TOOL_CALL
         self._only = needed[0] if len(needed) == 1 and not self.calls_tools else None
         """The field that is enough for an action, if there is one."""
         field = self._fields.get(self._only, {})
@@ -33,7 +31,8 @@ class ActionFormat:
     def instruction(self, tools: list[dict[str, Any]]) -> str:
         if self.calls_tools:
             form = '{"tool_name": NAME, "arguments": {...}}'
-            listed = "\n".join(_json(_without_titles(tool)) for tool in tools)
+            briefs = [{key: tool.get(key) for key in _TOOL_FIELDS} for tool in tools]
+            listed = "\n".join(map(_json, _without_titles(briefs)))
             return f"Reply with a JSON object, {form}, to call one of these tools:\n{listed}"
         if self._is_text:
             about = self._fields[self._only].get("description")
@@ -65,9 +64,7 @@ def observation_text(observation: dict[str, Any]) -> str:
     """
     fields = {k: v for k, v in observation.items() if k not in _NOT_SHOWN}
     if "tool_name" in fields and isinstance(result := fields.get("result"), dict):
-        blocks = result.get("content") if isinstance(result.get("content"), list) else []
-        texts = [block["text"] for block in blocks or [] if "text" in block]
-        fields["result"] = "\n".join(texts) or result
+        fields["result"] = _result_text(result)
     fields = fields or observation.get("metadata") or {}
     shown = {
         name: value if isinstance(value, str) else _json(value)
@@ -77,6 +74,13 @@ def observation_text(observation: dict[str, Any]) -> str:
     if len(fields) == 1 and isinstance(only := next(iter(fields.values())), str):
         return only
     return "\n".join(f"{name}: {value}" for name, value in shown.items())
+
+
+def _result_text(result: dict[str, Any]) -> str:
+    """An MCP result has its text in content blocks, and repeats it in other forms."""
+    blocks = content if isinstance(content := result.get("content"), list) else []
+    texts = [str(block["text"]) for block in blocks if isinstance(block, dict) and "text" in block]
+    return "\n".join(texts) or _json(result)
 
 
 def error_text(error: dict[str, Any]) -> str:
