@@ -50,7 +50,7 @@ class FakeOpenEnv:
 
     def close(self):
         for socket in self._sockets:
-            socket.close(1012)
+            socket.close_socket()
         self._server.shutdown()
 
     def _schema(self, connection, request):
