@@ -43,7 +43,8 @@ CODE = (
     "gym.model",
 )
 """The settings that may name the user's code."""
-_PATHS = ("llm.model", "llm.data", "eval.data", "checkpoint.dir", "checkpoint.init_from")
+_COMMAND = "llm.agent_command"
+_PATHS = ("llm.model", "llm.data", "eval.data", "checkpoint.dir", "checkpoint.init_from", _COMMAND)
 
 
 class Sources:
@@ -225,6 +226,10 @@ def _anchored(name: str, value: Any, base: Path) -> Any:
     if name in CODE:
         file, colon, function = value.rpartition(":")
         return absolute(file) + colon + function if file.endswith(".py") else value
+    if name == _COMMAND:
+        # A bare word, as in `uv run`, may be a folder's name too.
+        is_path = re.search(r"[./\\]", value) and os.path.exists(absolute(value))  # noqa: PTH110
+        return absolute(value) if is_path else value
     if name == "llm.model":
         # Unlike pathlib, os.path does not raise for a name that is too long.
         is_path = value.startswith((".", "~")) or os.path.exists(absolute(value))  # noqa: PTH110
