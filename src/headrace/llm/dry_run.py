@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.checks.check import Check, plural
 from headrace.diagnose.failure import Cause, shorten
+from headrace.llm.envs.openenv import is_full
 from headrace.llm.envs.server import EnvRequest, EnvServer, EpisodePlan
 from headrace.llm.rewards.loading import RewardPlan, Rewards, Sample, Scores, Scoring
 from headrace.llm.types import RewardResult, Row
@@ -97,4 +98,4 @@ def _run_episode(plan: EpisodePlan, row: Row | None) -> tuple[Schemas, Cause | N
             if not isinstance(reply := server(EnvRequest(0, row)), Cause):
                 reply = server(EnvRequest(0, message={"role": "assistant", "content": "42"}))
                 server(EnvRequest(0))
-    return server.schemas, reply if isinstance(reply, Cause) else None
+    return server.schemas, reply if isinstance(reply, Cause) and not is_full(reply) else None

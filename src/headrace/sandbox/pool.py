@@ -58,7 +58,14 @@ class Subprocess:
     A `preflight` child runs alone and unseen: its output is discarded, and breakpoints do nothing.
     """
 
-    def __init__(self, service: Service, timeout_s: float, warn_s: float, preflight: bool = False):
+    def __init__(
+        self,
+        service: Service,
+        timeout_s: float,
+        warn_s: float,
+        preflight: bool = False,
+        env: dict[str, str] | None = None,
+    ) -> None:
         self._service, self._timeout_s, self._warn_s = service, timeout_s, warn_s
         self._fallback: bytes | None = None
         self._stuck_in: str | None = None
@@ -75,7 +82,7 @@ class Subprocess:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL if preflight else None,
             start_new_session=True,  # a signal to the driver's process group is the driver's alone
-            env={**os.environ, "PYTHONBREAKPOINT": "0"} if preflight else one_thread,
+            env={**os.environ, "PYTHONBREAKPOINT": "0", **(env or {})} if preflight else one_thread,
         )
         self.pid = self._process.pid
 
@@ -269,7 +276,9 @@ def warn_of_slow_call(service: Service, limit: Deadline, request: Any, stack: st
     )
 
 
-def run_once(work: Callable[[], T], setting: str, timeout_s: float) -> T:
+def run_once(
+    work: Callable[[], T], setting: str, timeout_s: float, env: dict[str, str] | None = None
+) -> T:
     """Call `work` in a new child process, whose output is discarded, and return its result.
 
     An `InputError` from `work` is raised here. A crash or a timeout raises one that names
@@ -280,7 +289,7 @@ def run_once(work: Callable[[], T], setting: str, timeout_s: float) -> T:
     except Exception as error:
         raise NotPicklable from error
     service = Service("it", setting, pickled_calls)
-    with closing(Subprocess(service, timeout_s, _NOTE_AFTER_S, preflight=True)) as child:
+    with closing(Subprocess(service, timeout_s, _NOTE_AFTER_S, preflight=True, env=env)) as child:
         child.load(current_bundle())
         note = f"note: {setting} is still loading, in pid {child.pid}"
         reply, _ = child.call(pickled, lambda: print(note, file=sys.stderr))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from headrace.diagnose.failure import Cause, shorten
 from headrace.errors import InputError
 from headrace.llm import limits
-from headrace.llm.envs import skyrl
+from headrace.llm.envs import openenv, skyrl
 from headrace.llm.envs.calling import call_or_await
 from headrace.llm.rewards.results import as_result
 from headrace.llm.types import Message, RewardResult, Row
@@ -198,6 +198,8 @@ class EnvServer:
 def _env_factory(plan: EpisodePlan) -> Callable[[], Any]:
     with as_input_error("llm.env failed to load"):
         source, arguments = deserialize(plan.env), deserialize(plan.arguments)
+        if isinstance(source, str) and source.startswith(openenv.PREFIX):
+            source = openenv.by_url(source, plan.prompt_key)
         by_id = isinstance(source, str) and source.startswith(skyrl.PREFIX)
         factory = skyrl.by_id(source) if by_id else load_callable(source, "llm.env")
     # An environment of skyrl-gym has `init` where ours have `reset`.
