@@ -28,6 +28,8 @@ from headrace.log import ignoring
 
 PROCESS_LOST = Cause("RuntimeError", "another episode's failure ended this one's process")
 JOB_ID = struct.Struct("q")
+GRACE_S = 2
+"""How long a stopped job has to end."""
 _TICK_S = 0.1
 _TICKS_TO_BLOCK = 5
 _PLUMBING = (
@@ -40,10 +42,7 @@ _PLUMBING = (
 
 
 class Order(NamedTuple):
-    """A message to a dispatcher.
-
-    `start` carries a request, and `stop` the reason and the seconds that the job has to end.
-    """
+    """A message to a dispatcher. `start` carries a request, and `stop` the reason."""
 
     kind: Literal["start", "stop", "describe"]
     job: int
@@ -174,7 +173,8 @@ class Dispatcher:
         for task in (tasks := asyncio.all_tasks(self._loop)):
             task.cancel()
         if tasks:
-            self._loop.run_until_complete(asyncio.wait(tasks, timeout=_TICK_S))
+            self._loop.call_later(_TICK_S, self._loop.stop)
+            self._loop.run_forever()
         self._loop.close()
 
     def close(self) -> None:
@@ -192,11 +192,10 @@ class Dispatcher:
             if job := self._unanswered.get(order.job):
                 self._report(Report("described", job.id, self._stack(job)))
         elif job := self._unanswered.pop(order.job, None):
-            why, grace_s = order.value
             was_held_up = self._blocked_ticks >= _TICKS_TO_BLOCK and self._loop.running is not job
-            timeout = Cause("TimeoutError", why, self._stack(job))
+            timeout = Cause("TimeoutError", order.value, self._stack(job))
             self._report(Report("answered", job.id, (PROCESS_LOST if was_held_up else timeout, 0)))
-            self._stopped[job] = time.monotonic() + grace_s
+            self._stopped[job] = time.monotonic() + GRACE_S
             self._loop.call_soon_threadsafe(lambda: job.task and job.task.cancel())
 
     def _start(self, job: _Job, request: Any) -> None:

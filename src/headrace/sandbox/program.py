@@ -1,7 +1,8 @@
 """Running a program from an event loop, so that nothing that it starts outlives it."""
 
 import asyncio
-import subprocess
+import functools
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -9,8 +10,10 @@ from typing import cast
 import psutil
 
 from headrace.log import ignoring
-from headrace.posix import process_group
+from headrace.posix import adopt_orphans, process_group
 
+_MARK = "HEADRACE_PROGRAM"
+"""A variable that says which program a process descends from."""
 _STDERR_BYTES = 8_000
 _DRAIN_S = 1  # for the output that is still in the pipes once the program has ended
 
@@ -56,38 +59,44 @@ class _Listener(asyncio.SubprocessProtocol):
         self.drained.set()
 
 
-async def run_program(
-    command: Sequence[str], stdin: bytes, variables: Mapping[str, str], output: Output, mark: str
-) -> int:
-    """Return the program's status, and then kill what it left running. Cancelling kills it too.
+class Programs:
+    """Runs programs for a child process that starts no others, since it adopts their orphans."""
 
-    `mark` names a variable whose value only this program has. It identifies a descendant that has
-    left the program's process group, if this process has called `adopt_orphans`.
-    """
-    loop, pipe = asyncio.get_running_loop(), subprocess.PIPE
-    transport = None
-    try:
+    def __init__(self) -> None:
+        self._pids: dict[str, int | None] = {}  # by mark, and None while the program is starting
+
+    async def run(
+        self, command: Sequence[str], stdin: bytes, variables: Mapping[str, str], output: Output
+    ) -> int:
+        """Return the program's status, and kill what it left running. Cancelling kills it too."""
+        adopt_orphans()
+        mark, listener, transport = secrets.token_hex(8), _Listener(output), None
+        start = functools.partial(asyncio.get_running_loop().subprocess_exec, lambda: listener)
+        self._pids[mark] = None
         try:
             with process_group() as joining:
-                transport, listener = await loop.subprocess_exec(
-                    lambda: _Listener(output), *command, stdin=pipe, env=variables, **joining
-                )
+                transport, _ = await start(*command, env={**variables, _MARK: mark}, **joining)
+                self._pids[mark] = transport.get_pid()
                 writer = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
                 writer.write(stdin)
                 writer.close()
                 await listener.exited.wait()
         finally:
-            _kill_marked(mark, variables[mark])
-        with ignoring(TimeoutError, because="something that it started may hold its pipes"):
-            await asyncio.wait_for(listener.drained.wait(), _DRAIN_S)
+            self._sweep(mark)
+            if transport:
+                with ignoring(TimeoutError, because="something may still hold its pipes"):
+                    await asyncio.wait_for(listener.drained.wait(), _DRAIN_S)
+                transport.close()
+            del self._pids[mark]
         return cast(int, transport.get_returncode())
-    finally:
-        if transport:
-            transport.close()
 
-
-def _kill_marked(name: str, value: str) -> None:
-    for process in psutil.Process().children(recursive=True):
-        with ignoring(psutil.Error, because="the process may have ended"):
-            if process.environ().get(name) == value:
-                process.kill()
+    def _sweep(self, mark: str) -> None:
+        """Kill the descendants that left a program's group, and collect orphans that have ended."""
+        programs = set(self._pids.values())  # asyncio needs their statuses
+        for process in psutil.Process().children(recursive=True):
+            with ignoring(psutil.Error, because="the process may have ended, or be no orphan"):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    if process.environ().get(_MARK) == mark:
+                        process.kill()
+                elif not programs & {process.pid, None}:
+                    process.wait(0)

@@ -23,13 +23,13 @@ from headrace.diagnose.failure import Cause
 from headrace.log import ignoring
 from headrace.sandbox.child import Service
 from headrace.sandbox.code_upload import CodeBundle
-from headrace.sandbox.dispatcher import PROCESS_LOST, Dispatcher, Order, Report
+from headrace.sandbox.dispatcher import GRACE_S, PROCESS_LOST, Dispatcher, Order, Report
 from headrace.sandbox.pool import Subprocess, warn_of_slow_call
 from headrace.watchdog import heartbeat, stacks
 from headrace.watchdog.state import Deadline
 
 _TICK_S = 0.1
-_ANSWER_S = 3  # for a child to answer an order, which needs only the GIL
+_LONGEST_ANSWER_S = 10  # for a child to answer an order, which needs only the GIL
 _ids = itertools.count(1)
 
 
@@ -68,7 +68,7 @@ class SharedProcess:
 
     Callers hold `lock`. So does `on_change`, which is called when the process has loaded, answered
     or ended, with the calls that it will never begin. With `times_calls`, a call is stopped at the
-    deadline. A stopped call has `grace_s` to end, after which the process is retired.
+    deadline.
     """
 
     def __init__(
@@ -80,12 +80,11 @@ class SharedProcess:
         on_change: Callable[[list[Call]], None],
         *,
         times_calls: bool = False,
-        grace_s: float = 0,
         preflight: bool = False,
     ) -> None:
         self._service, self._code, self._deadline = service, code, deadline
         self._lock, self._on_change = lock, on_change
-        self._times_calls, self._grace_s, self._preflight = times_calls, grace_s, preflight
+        self._times_calls, self._preflight = times_calls, preflight
         self.calls: dict[int, Call] = {}
         self.has_loaded = False
         self.load_error: Exception | None = None
@@ -125,7 +124,7 @@ class SharedProcess:
         """End a call with a `TimeoutError` that has this message and the call's stack."""
         if not call.stopped:
             call.stopped = _Stop(why, self._now)
-            self._orders.put(Order("stop", call.id, (why, self._grace_s)))
+            self._orders.put(Order("stop", call.id, why))
 
     def kill(self) -> None:
         self._is_killed = True
@@ -224,14 +223,16 @@ class SharedProcess:
             self._orders.put(Order("describe", call.id))
 
     def _is_silent(self) -> bool:
-        """Whether the child is overdue to stop a call, as when native code holds the GIL, or to
-        begin one, as when a background task blocks its loop.
+        """Whether the child is overdue to stop a call, or to begin any.
+
+        Native code may hold the GIL, or a task that belongs to no call may block the loop.
         """
+        answer_s = min(self._deadline.limit_s, _LONGEST_ANSWER_S) + GRACE_S
         if stops := [call.stopped.tick for call in self.calls.values() if call.stopped]:
-            return self._now - max(min(stops), self._heard_at) > _ANSWER_S
+            return self._now - max(min(stops), self._heard_at) > answer_s
         if not self.calls or any(call.began for call in self.calls.values()):
             return False
-        return self._now - self._heard_at > self._deadline.limit_s + _ANSWER_S + self._grace_s
+        return self._now - self._heard_at > self._deadline.limit_s + answer_s
 
     def _end(self, cause: Cause | Exception, running: int = 0) -> None:
         """Give the cause to the call that was at fault, if that is known. The others are lost."""
@@ -281,7 +282,7 @@ class SharedThread(SharedProcess):
         self._end(PROCESS_LOST)
 
     def join(self) -> None:
-        self._thread.join(_ANSWER_S)
+        self._thread.join(GRACE_S)
 
     def _on_report(self, report: Report) -> None:
         if report.kind != "lingering":  # another loop would not end that thread

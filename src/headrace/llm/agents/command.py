@@ -15,12 +15,13 @@ from headrace.llm.agents.results import as_agent_result, too_long
 from headrace.llm.agents.types import AgentResult, Endpoint
 from headrace.llm.types import Row
 from headrace.log import ignoring
-from headrace.posix import adopt_orphans
 from headrace.sandbox.dispatcher import describe_with
-from headrace.sandbox.program import Output, run_program
+from headrace.sandbox.program import Output, Programs
 from headrace.sandbox.user_code import frozen_script
 
 PYTHONS = ("python", "python3")
+_OVERRIDING = ("OPENAI_API_BASE", "ANTHROPIC_API_URL", "ANTHROPIC_AUTH_TOKEN")
+"""Some clients prefer these to the variables that we set, and would call another server."""
 _BYTES_PER_CHARACTER = 12  # JSON writes an emoji as two escapes
 _LONGEST_LAST_WORDS = 300
 
@@ -39,12 +40,12 @@ class CommandAgent:
             is_script = os.path.isabs(part) and part.endswith(".py")  # noqa: PTH117
             if is_script and not os.path.exists(frozen_script(part)):  # noqa: PTH110
                 raise InputError(f"llm.agent_command: there is no file {part}; correct the path")
-        adopt_orphans()
+        self._programs = Programs()
 
     async def answer(self, request: tuple[Row, Endpoint]) -> AgentResult:
         row, endpoint = request
-        variables = os.environ | agent_variables(os.environ)
-        variables |= {
+        variables = {name: value for name, value in os.environ.items() if name not in _OVERRIDING}
+        variables |= agent_variables(os.environ) | {
             "OPENAI_BASE_URL": endpoint.base_url,
             "OPENAI_API_KEY": endpoint.api_key,
             "ANTHROPIC_BASE_URL": endpoint.base_url.removesuffix("/v1"),
@@ -60,7 +61,7 @@ class CommandAgent:
         command = [frozen_script(part) for part in self._command]
         stdin = json.dumps(row, default=str).encode() + b"\n"
         try:
-            status = await run_program(command, stdin, variables, output, "OPENAI_API_KEY")
+            status = await self._programs.run(command, stdin, variables, output)
         except OSError as error:
             return Cause(type(error).__name__, f"the agent's program did not start: {error}")
         if not status:

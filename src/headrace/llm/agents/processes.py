@@ -33,7 +33,6 @@ _ENOUGH_FOR_A_PROCESS = 32
 _PROGRAMS_PER_PROCESS = 4
 """Episodes with a process each, for each of `rollout.reward_processes`. They mostly wait, so memory
 is the limit: the default of 16 programs that import an SDK takes about 1.5 GB."""
-_GRACE_S = 3
 
 
 @dataclass(eq=False, kw_only=True)
@@ -85,7 +84,6 @@ class Agents:
         self._new_process = functools.partial(
             SharedThread if self._in_place else SharedProcess,
             *(plan.service, current_bundle(), deadline, self._lock),
-            grace_s=_GRACE_S,
         )
         self._shared, self._alone = _Lane(), _Lane()
         self._closed = self._has_noted_blocking = False

@@ -17,7 +17,7 @@ from headrace.llm.rewards.results import as_result
 from headrace.llm.types import Message, RewardResult, Row
 from headrace.log import ignoring
 from headrace.sandbox.child import Service
-from headrace.sandbox.dispatcher import PROCESS_LOST as PROCESS_LOST
+from headrace.sandbox.dispatcher import PROCESS_LOST
 from headrace.sandbox.user_code import Spec, as_input_error, deserialize, load_callable, serialize
 
 if TYPE_CHECKING:
