@@ -63,9 +63,10 @@ def check(chat: Chat) -> None:
     prompt = chat.render([ASKED])
     (context,) = chat.encode([prompt])
     plain = chat.render([ASKED, {"role": "assistant", "content": "@"}], generation_prompt=False)
-    talk = [ASKED]
+    talk: list[dict[str, Any]] = [ASKED]
     for call in CALLS:
-        said = {"role": "assistant", "content": "", "tool_calls": with_ids([call], len(talk))}
+        (made,) = with_ids([call], len(talk))
+        said = {"role": "assistant", "content": "", "tool_calls": [made]}
         whole = chat.render([ASKED, said], generation_prompt=False)
         whole = whole.removesuffix(plain.rpartition("@")[2])
         # The reply is the forced opening, and then the rest of what the template wrote.
@@ -73,9 +74,8 @@ def check(chat: Chat) -> None:
         reply = chat.parse(chat.call_opening(None) + whole[whole.rindex(name) :], context)
         if reply.message.get("tool_calls") != [call]:
             raise ValueError(f"read back {reply}")
-        result = {"role": "tool", "name": name, "content": "Done."}
+        result = {"role": "tool", "name": name, "content": "Done.", "tool_call_id": made["id"]}
         talk += [said | {"reasoning_content": "Hm."}, result]
-        talk[-1]["tool_call_id"] = said["tool_calls"][0]["id"]
     both = with_ids(CALLS, 0)
     talk.append({"role": "assistant", "content": "", "tool_calls": both})
     talk += [result | {"tool_call_id": call["id"]} for call in both]

@@ -10,7 +10,7 @@ from headrace.llm.data.chat import Chat
 END = "<|im_end|>"
 
 
-def _turns(call="", *, reasoning="", opened="", checks=""):
+def _turns(call="", *, content="{{ m.content }}", opened="", checks=""):
     """A template in ChatML, which writes each call `c` of a message `m` as `call` says."""
     listing = "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
     calls = "{% for t in m.tool_calls or [] %}{% set c = t.function %}" + call + "{% endfor %}"
@@ -19,8 +19,7 @@ def _turns(call="", *, reasoning="", opened="", checks=""):
         + "{% for m in messages %}"
         + checks
         + "<|im_start|>{{ m.role }}\n"
-        + reasoning
-        + "{{ m.content }}"
+        + content
         + (calls if call else "")
         + "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
         + opened
@@ -34,9 +33,11 @@ def _refuse(condition, why):
 
 _EACH_ARGUMENT = "{% for k, v in c.arguments.items() %}"
 _VALUE = "{{ v if v is string else v | tojson }}"
-_THINKING = (  # it is kept only since the user's last message
-    "{% if m.role == 'assistant' and 'user' not in messages[loop.index:] | map(attribute='role') %}"
-    "<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
+_THINKING = (  # it is kept only since the user's last message, and may be in the content
+    "{% if m.role == 'assistant' %}{% set parts = m.content.rpartition('\n</think>\n\n') %}"
+    "{% if 'user' not in messages[loop.index:] | map(attribute='role') %}<think>\n"
+    "{{ m.reasoning_content or parts[0].removeprefix('<think>\n') }}\n</think>\n\n{% endif %}"
+    "{{ parts[2] }}{% else %}{{ m.content }}{% endif %}"
 )
 _NINE = "an id has nine characters"
 
@@ -55,13 +56,13 @@ MINISTRAL = _turns("[TOOL_CALLS]{{ c.name }}[ARGS]{{ c.arguments | tojson }}")
 QWEN_TAGS = _turns(
     "<tool_call>\n<function={{ c.name }}>\n" + _EACH_ARGUMENT + "<parameter={{ k }}>\n"
     "{{ v | tojson if v is mapping else v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
-    reasoning=_THINKING,
+    content=_THINKING,
     opened="<think>\n",
 )
 GLM = _turns(
     "<tool_call>{{ c.name }}\n" + _EACH_ARGUMENT + "<arg_key>{{ k }}</arg_key>\n"
     "<arg_value>" + _VALUE + "</arg_value>\n{% endfor %}</tool_call>",
-    reasoning=_THINKING,
+    content=_THINKING,
 )
 PYTHONIC = _turns(
     "<call>{{ c.name }}(" + _EACH_ARGUMENT + "{{ k }}={{ v | tojson }},{% endfor %})</call>"

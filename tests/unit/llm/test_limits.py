@@ -166,10 +166,11 @@ def test_a_tool_answers_deep_arguments_and_a_huge_error_with_a_short_one():
         toolbox = Toolbox([echo])
         chat = Chat(tiny.make_tokenizer(), settings(), toolbox.schemas)
         said = chat.parse(f'<tool_call>{{"name": "echo", {arguments}}}', [], lenient=True)
-        return said.error or toolbox.step(said.message)[0][0]["content"]
+        return said.error or asyncio.run(toolbox.step(said.message))[0][0]["content"]
 
     deep = f'{{"value": {nested_text(600)}}}'
-    for arguments in (deep, json.dumps(deep), '{"value": 1}'):
+    assert result(f'"arguments": {deep}').startswith("Error: a call is")
+    for arguments in (json.dumps(deep), '{"value": 1}'):
         assert DEEP in result(f'"arguments": {arguments}')
     assert len(result('"arguments": {"value": "fail"}')) <= 2_000
 

@@ -51,9 +51,13 @@ def with_ids(calls: list[Call], seed: object) -> list[Call]:
     return [call | {"id": call_id((seed, number))} for number, call in enumerate(calls)]
 
 
+def without_thoughts(text: str) -> str:
+    return _THOUGHT.sub("", text)
+
+
 def find_calls(text: str) -> list[Call]:
     """Find each JSON object with a name and arguments, wherever it is. Arguments are unchecked."""
-    text, calls, at, failures = _THOUGHT.sub("", text), [], 0, 0
+    text, calls, at, failures = without_thoughts(text), [], 0, 0
     while failures < _MOST_FAILURES and (opening := _OBJECT.search(text, at)):
         try:
             value, at = json_at(text, opening.start())
@@ -101,7 +105,7 @@ class JsonForm(CallForm):
     arguments_key: str = "arguments"
 
     def _read(self, text: str, at: int, schemas: Schemas) -> tuple[list[Call], int]:
-        calls = []
+        calls: list[Call] = []
         while True:
             value, at = json_at(text, at)
             calls += map(self._call, value if value and isinstance(value, list) else [value])

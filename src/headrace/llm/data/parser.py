@@ -4,10 +4,9 @@ from typing import Any
 
 from headrace.errors import suggest
 from headrace.llm.data import replies
-from headrace.llm.data.calls import Call, JsonForm, find_calls
+from headrace.llm.data.calls import Call, CallForm, JsonForm, find_calls, without_thoughts
 from headrace.llm.data.conventions import AS_TEXT, Calling
 from headrace.llm.data.replies import Parts, Reply
-from headrace.llm.limits import TOO_DEEP
 
 # Models read this text, so rewording it changes the runs that have the system text for tools.
 _NOT_JSON = 'Error: a call is one JSON object, with "name" and "arguments"'
@@ -41,11 +40,11 @@ class ReplyParser:
         """
         if not self._calling:  # an environment may have tools of its own
             return Reply(self._split_reasoning(text, prompt, with_calls=lenient).message())
+        if lenient and self._calling is AS_TEXT and not self._is_harmony:
+            return self._parse_loosely(text, prompt)
         parts = self._split(text, prompt, self._calling)
-        if lenient and (calls := self._stray_calls(text, prompt, parts)):
+        if lenient and not parts.calls and (calls := _stray_calls(parts, self._calling.form)):
             return Reply(Parts("", parts.reasoning, calls).message())
-        if parts.problem and lenient and self._calling is AS_TEXT and TOO_DEEP not in parts.problem:
-            return Reply(parts.message(), _NOT_JSON)
         if parts.problem:
             error = f"Error: no tool was called, because a call is malformed: {parts.problem}."
             return Reply(parts.message(), f"{error} Write it like this:\n{self._calling.example}")
@@ -57,6 +56,12 @@ class ReplyParser:
 
     def _split(self, text: str, prompt: str, calling: Calling) -> Parts:
         if form := calling.form:
+            closer = replies.open_reasoning(prompt)
+            if closer and closer not in text and text.rstrip().endswith(form.closer):
+                # A model may go on to its calls without closing what the prompt opened.
+                unclosed = replies.split_calls(Parts(text), form, self._schemas)
+                if unclosed.calls:
+                    return Parts("", unclosed.content, unclosed.calls)
             return replies.split_calls(self._split_reasoning(text, prompt), form, self._schemas)
         if self._is_harmony:
             return replies.split_harmony(text, with_calls=True)
@@ -71,15 +76,20 @@ class ReplyParser:
             return replies.split_harmony(text, with_calls=with_calls)
         return replies.split_reasoning(text, prompt)
 
-    def _stray_calls(self, text: str, prompt: str, parts: Parts) -> list[Call]:
-        """Calls that are not quite in the form that the model was shown."""
-        if self._calling is AS_TEXT and not self._is_harmony:
-            own = Parts(text)
-            if getattr(self._tokenizer, "response_template", None):
-                own = replies.split_by_tokenizer(self._tokenizer, text, prompt, self._tools)
-            return own.calls or find_calls(text)
-        if parts.calls or not isinstance(form := self._calling and self._calling.form, JsonForm):
-            return []
-        found = find_calls(parts.content)
-        calls = [call for call in found if isinstance(call["function"]["arguments"], dict)]
-        return [] if form.opener and len(calls) < parts.content.count(form.opener) else calls
+    def _parse_loosely(self, text: str, prompt: str) -> Reply:
+        """Find a call anywhere, since a model that was never trained on tools is seldom exact."""
+        calls: list[Call] = []
+        if getattr(self._tokenizer, "response_template", None):
+            calls = replies.split_by_tokenizer(self._tokenizer, text, prompt, self._tools).calls
+        calls = calls or find_calls(text)
+        is_malformed = not calls and "<tool_call>" in without_thoughts(text)
+        return Reply(Parts(text, calls=calls).message(), _NOT_JSON if is_malformed else None)
+
+
+def _stray_calls(parts: Parts, form: CallForm | None) -> list[Call]:
+    """JSON calls that lack their delimiters. There are none if a delimited call is broken."""
+    if not isinstance(form, JsonForm):
+        return []
+    found = find_calls(parts.content)
+    calls = [call for call in found if isinstance(call["function"]["arguments"], dict)]
+    return [] if form.opener and len(calls) < parts.content.count(form.opener) else calls

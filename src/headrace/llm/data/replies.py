@@ -82,7 +82,7 @@ def split_calls(parts: Parts, form: CallForm, schemas: Schemas) -> Parts:
 
 def split_harmony(text: str, *, with_calls: bool) -> Parts:
     """Read gpt-oss's messages, each of which has a header with its channel and any recipient."""
-    parts, content, preamble, reasoning = Parts(""), [], [], []
+    parts, content, preamble, reasoning = Parts(""), list[str](), list[str](), list[str]()
     for segment in filter(str.strip, _HARMONY_BOUNDARY.split(text)):
         header, has_body, body = segment.partition("<|message|>")
         channel = found[1] if (found := _CHANNEL.search(header)) else None

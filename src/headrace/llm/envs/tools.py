@@ -1,7 +1,6 @@
 """Tools: running a model's calls, and the built-in calculator."""
 
 import ast
-import asyncio
 import inspect
 import json
 import operator
@@ -13,6 +12,7 @@ import pydantic
 
 from headrace.diagnose.failure import shorten
 from headrace.errors import InputError, suggest
+from headrace.llm.envs.calling import call_or_await
 from headrace.llm.limits import LONGEST_EXCERPT, TOO_DEEP, is_too_deep, parse_json
 from headrace.llm.types import Message, Row
 from headrace.sandbox.user_code import Spec, as_input_error, built_in_or_own, deserialize
@@ -34,7 +34,6 @@ class Toolbox:
     def __init__(self, specs: Sequence[Spec]) -> None:
         self.schemas: list[dict[str, Any]] = []
         self._tools: dict[str, Callable[..., Any]] = {}
-        self._loop = asyncio.Runner()
         for spec in specs:
             tool: Any = built_in_or_own(deserialize(spec), {"calculator": calculator}, "llm.tools")
             with as_input_error("llm.tools takes functions whose arguments JSON can hold"):
@@ -51,19 +50,21 @@ class Toolbox:
     def reset(self, row: Row) -> None:
         """Return no messages, so that the row's own prompt opens the episode."""
 
-    def step(self, message: Message) -> tuple[list[Message], float, bool]:
+    async def step(self, message: Message) -> tuple[list[Message], float, bool]:
         calls = [call["function"] for call in message.get("tool_calls", ())]
-        replies = [{"role": "tool", "name": c["name"], "content": self._call(**c)} for c in calls]
+        replies = [
+            {"role": "tool", "name": call["name"], "content": await self._call(**call)}
+            for call in calls
+        ]
         return replies, 0, not replies
 
-    def _call(self, name: str, arguments: Any) -> str:
+    async def _call(self, name: str, arguments: Any) -> str:
         """Run a tool. An error is returned as text, so that the model can learn from it."""
         if name not in self._tools:
             return f"Error: there is no tool {name!r:.60}; {suggest(name, self._tools)}"
         try:
             given = parse_json(arguments) if isinstance(arguments, str) else arguments
-            result = self._tools[name](**given)
-            result = self._loop.run(result) if inspect.iscoroutine(result) else result
+            result = await call_or_await(lambda: self._tools[name](**given))
         except pydantic.ValidationError as error:
             problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             return shorten(f"Error: {'; '.join(problems)}", LONGEST_EXCERPT)

@@ -22,8 +22,9 @@ from headrace.llm.rewards.results import episode_result
 from headrace.llm.rollout.conversation import Conversation
 from headrace.llm.rollout.event_loop import SteppedLoop
 from headrace.llm.rollout.group import Generate, OpenGroup, call
+from headrace.llm.rollout.session_queue import SessionQueue
 from headrace.llm.types import RewardResult, Trajectory
-from headrace.sandbox.pool import ProcessPool
+from headrace.sandbox.concurrent_pool import ConcurrentPool
 
 _CLOSE_TIMEOUT_S = 1
 
@@ -45,11 +46,12 @@ class EnvEpisodes:
         self._stop_tokens = stop_tokens
         processes, limits = rollout.reward_processes, (rollout.call_timeout_s, warn_s)
         # An episode's state lives in one process, so each pool has just one.
-        pool = functools.partial(ProcessPool, plan.service, min(processes, 1))
+        pool = functools.partial(ConcurrentPool, plan.service, min(processes, 1))
         self.pools = [pool(*limits) for _ in range(processes or 1)]
         self.waiting = 0
         """How many episodes are waiting for their environment."""
         self._episode_ids = itertools.count()
+        self._queue = SessionQueue(llm.episode_timeout_s)
 
     def close(self) -> None:
         with ExitStack() as stack:
@@ -78,9 +80,11 @@ class EnvEpisodes:
         earned: list[RewardResult] = []
         conversation = Conversation(self._chat, task, trajectory, self._stop_tokens)
         try:
-            reply: StepResult | Cause = await call_env(
-                row=task.row, seed=env_seed, is_evaluation=task.is_evaluation
+            reply: StepResult | Cause
+            reply, queued_s = await self._queue.open(
+                lambda: call_env(row=task.row, seed=env_seed, is_evaluation=task.is_evaluation)
             )
+            deadline += queued_s
             if isinstance(reply, StepResult) and reply.messages:
                 trajectory.messages = self._chat.opening(reply.messages)
                 trajectory.prompt_messages = len(trajectory.messages)

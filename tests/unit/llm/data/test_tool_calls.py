@@ -119,6 +119,11 @@ def test_llm_tools_takes_json_without_delimiters_only_where_calls_are_json():
     [
         ("qwen-tags", "Hm.\n</think>\n\n4", said("4", reasoning_content="Hm.")),
         ("qwen-tags", "Hm, <tool_call>", said(reasoning_content="Hm, <tool_call>")),
+        (
+            "qwen-tags",
+            "Hm.\n<tool_call><function=get-time></function></tool_call>",
+            said(reasoning_content="Hm.", tool_calls=[TIME]),
+        ),
         ("ministral", "[THINK]Hm.[/THINK]4", said("4", reasoning_content="Hm.")),
         ("hermes", " Write <think> first.\n", said(" Write <think> first.\n")),
         ("harmony", "<|channel|>analysis<|message|>Hm", said(reasoning_content="Hm")),

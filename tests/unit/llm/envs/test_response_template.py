@@ -1,5 +1,7 @@
 """A tokenizer's response template finds the tool calls that are not written as JSON."""
 
+import asyncio
+
 import pytest
 import transformers as tf
 from support.templates import PYTHONIC, byte_tokenizer
@@ -50,7 +52,8 @@ def test_a_call_is_read_by_the_template_or_else_as_json(calls_field, said, resul
     (context,) = chat.encode([f"{TAGGED}[assistant]"])
 
     reply = chat.parse(said, context, lenient=True)
-    told = [reply.error] if reply.error else [m["content"] for m in toolbox.step(reply.message)[0]]
+    messages, _, _ = asyncio.run(toolbox.step(reply.message))
+    told = [reply.error] if reply.error else [message["content"] for message in messages]
     assert [text[:5] for text in told] == results
 
 

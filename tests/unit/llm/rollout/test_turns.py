@@ -1,5 +1,6 @@
 """What happens between two turns: the chat template, the tools and the scoring of an answer."""
 
+import asyncio
 import json
 
 import pytest
@@ -83,7 +84,7 @@ def call(name, **arguments):
 def test_tools_answer_calls_and_mistakes_and_end_at_a_plain_reply(said, replies):
     toolbox = Toolbox([add, shout, "calculator"])
     reply = chat(tiny.TEMPLATE, toolbox.schemas).parse(said, [], lenient=True)
-    messages, _, done = toolbox.step(reply.message)
+    messages, _, done = asyncio.run(toolbox.step(reply.message))
     told = [reply.error] if reply.error else [message["content"] for message in messages]
     assert [text[: len(r)] for text, r in zip(told, replies, strict=True)] == replies
     assert reply.error or done == (not replies)

@@ -1,12 +1,13 @@
 """Episodes of models that call tools, and answer, in their own forms."""
 
-import json
+import functools
 
 import pytest
 from support import templates
 from support.groups import run_groups
 
-from headrace import Trainer
+from headrace.checkpoint.manifest import Checkpoint
+from headrace.workloads import workload_of
 
 AS_TAGS = "<tool_call><function=double><parameter=number>21</parameter></function></tool_call>"
 THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
@@ -16,6 +17,11 @@ CALLS = {
     "nemo": '[TOOL_CALLS][{"name":"double","arguments":{"number":21}}]',
     "harmony": THOUGHT + '<|channel|>commentary to=functions.double json<|message|>{"number":21}',
 }
+
+
+@pytest.fixture
+def config(config):
+    return functools.partial(config, rollout={"reward_processes": 0})
 
 
 def double(number: int) -> int:
@@ -43,10 +49,11 @@ def test_the_tool_runs_and_each_turn_extends_the_last(config, tmp_path, name):
     assert played.finish_reason == "stop"
     first, second, _ = played.turns
     sampled = first.context + first.completion.tokens
-    assert second.context[: len(sampled)] == sampled
+    # Nemo's template writes the id that the call was given, which the model did not sample.
+    assert (second.context[: len(sampled)] == sampled) == (name != "nemo")
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", ["nemo", "harmony"])
 def test_a_malformed_call_is_answered_and_counted(config, tmp_path, name):
     played = episode(config, parrot(tmp_path, name, CALLS[name][:-16]), tools=[double])
     assert [turn.is_malformed for turn in played.turns] == [True, True]
@@ -73,19 +80,14 @@ def test_rewards_get_a_think_block_with_the_answer(config, tmp_path):
     assert episode(config, parrot(tmp_path, "qwen-tags", text), tools=[double]).last_text == text
 
 
-def test_a_run_from_the_release_keeps_its_system_text(config, tmp_path, monkeypatch, capsys):
-    llm = {"model": parrot(tmp_path, "glm", AS_TAGS), "tools": [double], "max_turns": 1}
+def test_a_run_from_the_release_keeps_its_system_text(config, tmp_path):
+    settings = config(llm={"model": parrot(tmp_path, "glm", AS_TAGS), "tools": [double]})
+    new = workload_of(settings)
 
-    def has_system_text(name, steps, **options):
-        with Trainer(config(steps=steps, llm=llm), tmp_path / name, **options) as trainer:
-            trainer.fit()
-        return "You can use these tools" in capsys.readouterr().err
+    def resumed(state):
+        manifest = {"workload": state, "identity": new.identity()}
+        return workload_of(settings, Checkpoint(tmp_path, manifest, resumes=True))
 
-    assert not has_system_text("run", 1)
-    assert not has_system_text("run", 2, resume=True)
-    for path in (tmp_path / "run").rglob("manifest.json"):
-        manifest = json.loads(path.read_text())
-        del manifest["workload"]["legacy_calls"]
-        path.write_text(json.dumps(manifest))
-    assert has_system_text("run", 3, resume=True)
-    assert has_system_text("run", 4, resume=True)
+    old = resumed({key: value for key, value in new.state().items() if key != "legacy_calls"})
+    runs = [new, resumed(new.state()), old, resumed(old.state())]
+    assert ["You can use these tools" in str(run.notes) for run in runs] == [0, 0, 1, 1]
