@@ -50,7 +50,8 @@ class Conversation:
             with ignoring(ValueError, because="the next turn then starts a branch"):
                 whole = self._render(generation_prompt=False)
                 self._history.add_rendering(self._prompt, turn, len(turn.context), whole)
-        return Reply(message, reply.error)
+        # If a tool hangs, the error quotes the content, so that holds the call's own text.
+        return Reply(message | {"content": turn.text} if has_tools else message, reply.error)
 
     def _render(self, *, generation_prompt: bool) -> str:
         messages, has_begun = self._messages(), bool(self._trajectory.turns)
