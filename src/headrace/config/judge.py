@@ -1,5 +1,6 @@
 """The settings of the built-in `judge` reward, and the limits on calls to rewards."""
 
+import json
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -55,6 +56,10 @@ class JudgeConfig(Section):
     def _leaves_our_fields(cls, body: dict[str, Any]) -> dict[str, Any]:
         if taken := sorted(body.keys() & {"messages", "model", "stream"}):
             raise ValueError(f"Headrace sets {taken[0]} itself; remove it")
+        try:
+            json.dumps(body, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"should hold only what JSON can: {error}") from None
         return body
 
 

@@ -7,84 +7,50 @@ gives a `Cause`, and never counts as a reward of 0.
 import asyncio
 import functools
 import importlib.util
-import inspect
-import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from types import SimpleNamespace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from headrace.diagnose.failure import Cause
 from headrace.errors import InputError, suggest
-from headrace.llm.limits import LARGEST_REWARD, USER_ERRORS, as_reward, cause_of, excerpt
+from headrace.llm.limits import LARGEST_REWARD, as_reward
 from headrace.llm.rewards.builtin import BUILTINS
 from headrace.llm.rewards.format import has_format
-from headrace.llm.rewards.results import as_result
-from headrace.llm.types import FinishReason, Message, RewardResult, Row
+from headrace.llm.rewards.function import RewardFunction
+from headrace.llm.rewards.judge import JUDGE, Judge
+from headrace.llm.rewards.rate_limit import RateLimit, divide
+from headrace.llm.rewards.sample import Call, Offer, Poll, Postponed, Score
+from headrace.llm.rewards.sample import Sample as Sample
+from headrace.llm.rewards.sample import Scores as Scores
+from headrace.llm.rewards.sample import Scoring as Scoring
+from headrace.llm.rewards.transient import TOO_MANY_REQUESTS, Transient
+from headrace.llm.types import RewardResult
 from headrace.sandbox.child import Service
-from headrace.sandbox.user_code import Spec, as_input_error, deserialize, load_callable, serialize
+from headrace.sandbox.user_code import Spec, serialize
 
 if TYPE_CHECKING:
     from headrace.config.llm import LLMConfig
 
 ENV = "env"
-_EXTRAS = ("messages", "finish_reason", "token_ids")
-_TRL_NAMES = {
-    "prompts",
-    "completions",
-    "completion_ids",
-    "trainer_state",
-    "log_metric",
-    "log_extra",
-}
-
-Score = RewardResult | Cause | None
-"""A result, a failure, or None, which in TRL means "does not apply to this row"."""
-Scores = dict[str, Score]
-"""One sample's scores, by the name of the reward."""
-
-
-@dataclass(frozen=True)
-class Sample:
-    """A finished episode, as reward functions see it."""
-
-    completion: str
-    row: Row
-    messages: list[Message]
-    finish_reason: FinishReason | None
-    token_ids: list[int]
-    replies: int = 1
-    """How many of the messages follow the prompt."""
-    prefill: str = ""
-    """The start of the reply that the completion continues, such as a template's `<think>`."""
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """A request to score samples.
-
-    Plain functions get each sample as it ends. Async and TRL-style functions get a group's samples
-    afterwards, in a request that has `together` set.
-    """
-
-    samples: list[Sample]
-    together: bool = False
-    step: int = 0
-
-    def __str__(self) -> str:
-        return f"scoring {self.samples[0].completion!r}{' and its group' if self.together else ''}"
+_POLL_S = 0.02
 
 
 @dataclass(frozen=True)
 class RewardPlan:
     """The reward functions of a run and their weights, in a form that can be pickled."""
 
-    specs: dict[str, Spec]
+    specs: dict[str, Spec | Judge]
     weights: Sequence[float] = ()
     prompt_key: str = "prompt"
     steps: int = 0
     fields: Collection[str] = ()
     """The names of the data set's fields. TRL passes None for one that a row lacks."""
+    limit: RateLimit = field(default_factory=RateLimit)
+
+    @property
+    def judges(self) -> dict[str, Judge]:
+        """The built-in judge, by its name. The worker calls it, and no reward process does."""
+        return {name: spec for name, spec in self.specs.items() if isinstance(spec, Judge)}
 
     @property
     def service(self) -> Service:
@@ -105,7 +71,10 @@ class RewardPlan:
         return as_reward(sum(parts), "the weighted rewards add up to")
 
 
-def plan_rewards(llm: "LLMConfig", steps: int, *, for_other_processes: bool) -> RewardPlan:
+def plan_rewards(
+    llm: "LLMConfig", steps: int, *, for_other_processes: bool, workers: int = 1
+) -> RewardPlan:
+    """`workers` is the number of rollout and evaluation workers, which share `llm.rate_limit`."""
     factors = {
         "reward_weights": llm.reward_weights,
         "truncation_penalty": [llm.truncation_penalty],
@@ -115,14 +84,22 @@ def plan_rewards(llm: "LLMConfig", steps: int, *, for_other_processes: bool) -> 
     for setting, values in factors.items():
         if not all(abs(value) <= LARGEST_REWARD for value in values):
             raise InputError(f"llm.{setting} is past the limit of {LARGEST_REWARD:g}; lower it")
-    specs: dict[str, Spec] = {}
+    specs: dict[str, Spec | Judge] = {}
+    remote = []  # the rewards that may call a server
     for reward in llm.rewards:
         name = _name(reward)
         while name in specs or name == ENV:
             name += "_"
+        if reward == JUDGE:
+            specs[name] = Judge.of(llm)
+            remote.append(name)
+            continue
         source = _resolved(reward, llm) if isinstance(reward, str) else reward
         specs[name] = serialize(source, "llm.reward", for_other_processes=for_other_processes)
-    return RewardPlan(specs, llm.reward_weights, llm.prompt_key, steps)
+        if source is reward:  # it is the user's own
+            remote.append(name)
+    limit = divide(llm.rate_limit, workers, specs, remote)
+    return RewardPlan(specs, llm.reward_weights, llm.prompt_key, steps, limit=limit)
 
 
 def _name(reward: Any) -> str:
@@ -144,19 +121,38 @@ def _resolved(reward: str, llm: "LLMConfig") -> Spec:
     hint = f"name the function too: {reward}:FUNCTION" if reward.endswith(".py") else None
     raise InputError(
         f"llm.reward: {reward!r} is neither a built-in nor file.py:function; "
-        + (hint or suggest(reward, [*BUILTINS, "format"]))
+        + (hint or suggest(reward, [*BUILTINS, "format", JUDGE]))
     )
 
 
 class Rewards:
-    """A plan's reward functions, loaded. Calling it answers a `Scoring` request."""
+    """A plan's reward functions, loaded. Calling it answers a request."""
 
     def __init__(self, plan: RewardPlan) -> None:
-        self._rewards = {name: _Reward(spec, plan) for name, spec in plan.specs.items()}
+        self._rewards = {
+            name: RewardFunction(spec, plan)
+            for name, spec in plan.specs.items()
+            if not isinstance(spec, Judge)
+        }
         self._loop = asyncio.Runner()  # one for all calls, since a reward may keep an async client
+        self._throttled = set(plan.limit.rewards)
+        """The rewards that have a limit, or have met a 429."""
+        self._open: dict[int, asyncio.Task[list[Score]]] = {}
 
-    def __call__(self, request: Scoring) -> list[Scores]:
-        due = {name: r for name, r in self._rewards.items() if r.together == request.together}
+    def __call__(self, request: Scoring | Offer | Call | Poll) -> Any:
+        if isinstance(request, Offer):
+            return self._take_offer(request.scoring)
+        if isinstance(request, Call):
+            return self._columns(request.scoring, [request.name])[request.name]
+        if isinstance(request, Poll):
+            return self._loop.run(self._poll(request))
+        return _by_sample(request, self._columns(request, self._due(request)))
+
+    def _due(self, request: Scoring) -> list[str]:
+        return [name for name, r in self._rewards.items() if r.together == request.together]
+
+    def _columns(self, request: Scoring, names: list[str]) -> dict[str, list[Score]]:
+        due = {name: self._rewards[name] for name in names}
         columns = {name: r.score(request) for name, r in due.items() if not r.is_async}
         if waiting := {name: r for name, r in due.items() if r.is_async}:
 
@@ -164,110 +160,39 @@ class Rewards:
                 return await asyncio.gather(*(r.score_async(request) for r in waiting.values()))
 
             columns |= zip(waiting, self._loop.run(all_at_once()), strict=True)
-        return [{name: columns[name][at] for name in columns} for at in range(len(request.samples))]
+        return columns
+
+    def _take_offer(self, request: Scoring) -> tuple[list[Scores], list[Postponed]]:
+        due, places = self._due(request), list(range(len(request.samples)))
+        columns = self._columns(request, [name for name in due if name not in self._throttled])
+        postponed = []
+        for name in due:
+            reward = self._rewards[name]
+            for call in [places] if reward.is_batch else [[place] for place in places]:
+                if name not in columns:
+                    postponed.append(Postponed(name, call, reward.is_async))
+                elif isinstance(failure := columns[name][call[0]], Transient):
+                    postponed.append(Postponed(name, call, reward.is_async, [failure] * len(call)))
+                    if failure.status == TOO_MANY_REQUESTS:
+                        self._throttled.add(name)
+        return _by_sample(request, columns), postponed
+
+    async def _poll(self, request: Poll) -> dict[int, list[Score]]:
+        for number, call in request.calls.items():
+            self._open[number] = asyncio.create_task(self._in_time(call, request.timeout_s))
+        if self._open:
+            await asyncio.wait(self._open.values(), timeout=_POLL_S)
+        ended = [number for number, task in self._open.items() if task.done()]
+        return {number: self._open.pop(number).result() for number in ended}
+
+    async def _in_time(self, call: Call, timeout_s: float) -> list[Score]:
+        running = asyncio.create_task(self._rewards[call.name].score_async(call.scoring))
+        await asyncio.wait([running], timeout=timeout_s)
+        if not running.cancel():
+            return running.result()
+        cause = Cause("TimeoutError", f"the reward did not return in {timeout_s:g} s")
+        return [cause] * len(call.scoring.samples)
 
 
-class _Reward:
-    """One reward function, which takes either `(completion, row)` or TRL's lists by keyword."""
-
-    def __init__(self, spec: Spec, plan: RewardPlan) -> None:
-        with as_input_error("llm.reward failed to load"):
-            self._function = function = load_callable(deserialize(spec), "llm.reward")
-        self._plan = plan
-        self.is_async = any(map(inspect.iscoroutinefunction, [function, type(function).__call__]))
-        signature = inspect.signature(function)
-        self._params = signature.parameters
-        self._has_kwargs = any(p.kind is p.VAR_KEYWORD for p in self._params.values())
-        self._is_batch = self._is_in_trls_style()
-        self.together = self._is_batch or self.is_async
-        self._extras = [name for name in _EXTRAS if name in list(self._params)[2:]]
-        if getattr(function, "func", None) is has_format:
-            self._extras.append("prefill")
-        try:
-            if not self._is_batch:
-                signature.bind("completion", "row", **dict.fromkeys(self._extras))
-        except TypeError as error:
-            raise InputError(
-                f"llm.reward takes {signature} ({error}); it should take (completion, row), "
-                f"and may also name {', '.join(_EXTRAS)}; or, as in TRL, (completions, **kwargs)"
-            ) from None
-
-    def _is_in_trls_style(self) -> bool:
-        """TRL passes every argument by keyword, so their order says nothing."""
-        params = self._params
-        if "completions" in params:
-            return True
-        if not self._has_kwargs or "completion" in params or "row" in params:
-            return False
-        named = [p for p in params.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        required = {p.name for p in named if p.default is p.empty}
-        if _TRL_NAMES & {*required, *list(params)[:2]}:
-            return True
-        # What cannot take `(completion, row)` may still ask for nothing but fields of the rows.
-        takes_two = len(named) >= 2 or any(p.kind is p.VAR_POSITIONAL for p in params.values())
-        if takes_two and len(required - {*_EXTRAS}) <= 2:
-            return False
-        return not self._plan.fields or required <= {*self._plan.fields}
-
-    def score(self, request: Scoring) -> list[Score]:
-        results = []
-        for call in self._calls(request):
-            try:
-                results.append(call())
-            except USER_ERRORS as error:
-                results.append(cause_of(error))
-        return self._checked(results, len(request.samples))
-
-    async def score_async(self, request: Scoring) -> list[Score]:
-        async def attempt(call: Callable[[], Any]) -> Any:
-            try:
-                return await call()
-            except USER_ERRORS as error:
-                return cause_of(error)
-
-        results = await asyncio.gather(*map(attempt, self._calls(request)))
-        return self._checked(results, len(request.samples))
-
-    def _calls(self, request: Scoring) -> list[Callable[[], Any]]:
-        if self._is_batch:
-            return [functools.partial(self._function, **self._trl_arguments(request))]
-        calls: list[Callable[[], Any]] = []
-        for sample in request.samples:
-            extras = {name: getattr(sample, name) for name in self._extras}
-            calls.append(functools.partial(self._function, sample.completion, sample.row, **extras))
-        return calls
-
-    def _trl_arguments(self, request: Scoring) -> dict[str, Any]:
-        samples, plan = request.samples, self._plan
-        given: dict[str, Any] = {
-            key: [s.row.get(key) for s in samples] for key in {*plan.fields, *samples[0].row}
-        }
-        prompts = given["prompts"] = given.pop(plan.prompt_key)
-        is_chat = not isinstance(prompts[0], str)
-        given["completions"] = [_replies(s) if is_chat else s.completion for s in samples]
-        given["completion_ids"] = [s.token_ids for s in samples]
-        given["trainer_state"] = SimpleNamespace(global_step=request.step, max_steps=plan.steps)
-        given["log_metric"] = given["log_extra"] = lambda *args, **kwargs: None  # TRL's logging
-        return {k: v for k, v in given.items() if self._has_kwargs or k in self._params}
-
-    def _checked(self, results: list[Any], count: int) -> list[Score]:
-        if not self._is_batch:
-            return [as_result(result) for result in results]
-        (values,) = results
-        values = values.tolist() if hasattr(values, "tolist") else values
-        if isinstance(values, list | tuple) and len(values) == count:
-            return [None if _is_absent(value) else as_result(value) for value in values]
-        message = f"the reward returned {excerpt(values)}, not a list of {count} numbers or dicts"
-        return [values if isinstance(values, Cause) else Cause("ValueError", message)] * count
-
-
-def _replies(sample: Sample) -> list[Message]:
-    """The messages after the prompt, up to the model's last one."""
-    replies = sample.messages[-sample.replies :]
-    return replies[: max(n for n, m in enumerate(replies, 1) if m["role"] == "assistant")]
-
-
-def _is_absent(value: Any) -> bool:
-    """TRL takes NaN, like None, to mean that a reward does not apply."""
-    value = value.tolist() if getattr(value, "shape", None) == () else value
-    return value is None or (isinstance(value, float) and math.isnan(value))
+def _by_sample(request: Scoring, columns: dict[str, list[Score]]) -> list[Scores]:
+    return [{name: columns[name][at] for name in columns} for at in range(len(request.samples))]
