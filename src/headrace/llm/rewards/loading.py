@@ -94,7 +94,7 @@ def plan_rewards(
             specs[name] = Judge.of(llm)
             remote.append(name)
             continue
-        source = _resolved(reward, llm) if isinstance(reward, str) else reward
+        source = _resolved(reward, llm, for_other_processes) if isinstance(reward, str) else reward
         specs[name] = serialize(source, "llm.reward", for_other_processes=for_other_processes)
         if source is reward:  # it is the user's own
             remote.append(name)
@@ -109,7 +109,11 @@ def _name(reward: Any) -> str:
     return str(getattr(reward, "__name__", type(reward).__name__)).strip("<>")
 
 
-def _resolved(reward: str, llm: "LLMConfig") -> Spec:
+def _resolved(reward: str, llm: "LLMConfig", is_sandboxed: bool) -> Spec:
+    if reward == "reasoning_gym":
+        from headrace.llm.data import reasoning_tasks  # which imports pydantic, slowly
+
+        return reasoning_tasks.scorer(is_sandboxed=is_sandboxed)
     if reward == "math" and not importlib.util.find_spec("math_verify"):
         raise InputError("llm.reward: math needs the math-verify package; install it")
     if reward in BUILTINS:
@@ -121,7 +125,7 @@ def _resolved(reward: str, llm: "LLMConfig") -> Spec:
     hint = f"name the function too: {reward}:FUNCTION" if reward.endswith(".py") else None
     raise InputError(
         f"llm.reward: {reward!r} is neither a built-in nor file.py:function; "
-        + (hint or suggest(reward, [*BUILTINS, "format", JUDGE]))
+        + (hint or suggest(reward, [*BUILTINS, "format", "reasoning_gym", JUDGE]))
     )
 
 
