@@ -3,8 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 import tenacity
 
@@ -33,7 +32,7 @@ class Throttle:
         """When the first 429 since the last success arrived."""
         self._has_warned = False
 
-    async def admit(self, call: Callable[[], Coroutine[Any, Any, list[Score]]]) -> list[Score]:
+    async def admit(self, call: Callable[[], Awaitable[list[Score]]]) -> list[Score]:
         """Make a call once the limits allow it."""
         async with self._turn:
             await self._slots.acquire()
@@ -45,11 +44,7 @@ class Throttle:
                 raise
             self._started_at = time.monotonic()
         # A call that has begun keeps its slot to its end, even if its group is cancelled.
-        running = asyncio.create_task(call())
-        running.add_done_callback(lambda _: self._slots.release())
-        scores = await asyncio.shield(running)
-        self._learn(scores[0])
-        return scores
+        return await asyncio.shield(self._run(call))
 
     async def retrying(
         self, attempt: Callable[[], Awaitable[list[Score]]], failed: list[Score] | None = None
@@ -79,6 +74,14 @@ class Throttle:
             retry_error_callback=self._give_up,
         )
         return await retrying(next_attempt)
+
+    async def _run(self, call: Callable[[], Awaitable[list[Score]]]) -> list[Score]:
+        try:
+            scores = await call()
+            self._learn(scores[0])  # before the next call takes the slot
+            return scores
+        finally:
+            self._slots.release()
 
     def _next_start(self) -> float:
         return max(self._started_at + max(self._set_gap_s, self._learnt_gap_s), self._paused_until)
