@@ -11,6 +11,7 @@ from headrace.diagnose.failure import Cause, shorten
 from headrace.llm.envs.openenv import is_full
 from headrace.llm.envs.server import EnvRequest, EnvServer, EpisodePlan
 from headrace.llm.rewards.loading import RewardPlan, Rewards, Sample, Scores, Scoring
+from headrace.llm.rewards.transient import Transient
 from headrace.llm.types import RewardResult, Row
 from headrace.sandbox.child import giving_up
 from headrace.sandbox.pool import NotPicklable, run_once
@@ -46,6 +47,8 @@ def try_reward(
         fix = "if it is meant to be that slow, raise rollout.reward_processes"
         return Check("reward", "warn", summary, fix) if thorough else Check("reward", "ok", summary)
     summary = f"it failed on every made-up completion: {last}{their_place(last)}"
+    if isinstance(last, Transient) and last.status:
+        return Check("reward", "warn", summary, "check its server; the run retries such a call")
     # An error that does not depend on the completion will happen on the model's too.
     certain = len({str(result) for result in results}) == 1
     fix = "fix it; if it accepts only real completions, set checks.skip=reward"
