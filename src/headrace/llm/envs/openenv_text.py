@@ -22,7 +22,7 @@ class ActionFormat:
         needed = schema.get("required") or list(self._fields)
         # A server that declares only the base class of actions takes tool calls too.
         self.calls_tools = self._fields.keys() <= {"type"} or self._fields.keys() == _TOOL_CALL
-        self._only = needed[0] if len(needed) == 1 and not self.calls_tools else None
+        self._only: str = needed[0] if len(needed) == 1 and not self.calls_tools else ""
         """The field that is enough for an action, if there is one."""
         field = self._fields.get(self._only, {})
         kinds = [option for option in field.get("anyOf", [field]) if option.get("type") != "null"]
@@ -47,7 +47,7 @@ class ActionFormat:
         text = reply.rpartition("</think>")[2].strip()
         if self._is_text:
             is_action = isinstance(whole := _value(text), dict) and self._only in whole
-            blocks = _FENCED.findall(text) if "code" in str(self._only) else []
+            blocks = _FENCED.findall(text) if "code" in self._only else []
             return whole if is_action else {self._only: blocks[-1] if blocks else text}
         if (found := _last_object(text)) is None:
             return {self._only: _value(text)} if self._only else None
