@@ -87,6 +87,8 @@ class RemoteRewards:
         calls = asyncio.all_tasks() - {asyncio.current_task()}
         for task in calls:
             task.cancel()
+        for process in self._async_processes.values():
+            process.loaded.cancel()
         await asyncio.gather(*calls, return_exceptions=True)
         for client in self._clients.values():
             await client.close()

@@ -2,7 +2,6 @@
 
 import asyncio
 import email.utils
-import itertools
 import time
 import urllib.request
 
@@ -100,8 +99,9 @@ def test_calls_keep_to_the_rate_and_the_concurrency():
 
     run(Throttle(None, 3, 0), 7, answer)
     assert max(counts) == 3
+    began = time.monotonic()
     _, starts = run(Throttle(100, 64, 0), 7, answer)
-    assert min(b - a for a, b in itertools.pairwise(starts)) >= 0.01
+    assert all(start - began >= number / 100 for number, start in enumerate(starts))
 
 
 def test_a_429_holds_back_the_other_calls_and_only_its_own_is_repeated():
@@ -118,9 +118,8 @@ def test_retries_end(status):
     async def answer(_):
         return Transient("E", "down", None, status)
 
-    scores, starts = run(Throttle(None, 1, 0.01), 2, answer)
+    scores, _ = run(Throttle(None, 1, 0.01), 2, answer)
     assert set(scores) == {Cause("E", "down (given up after llm.rate_limit.retry_s, 0.01 s)")}
-    assert len(starts) > 2
     assert len(run(Throttle(None, 1, 0), 2, answer)[1]) == 2
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from headrace import InputError
-from headrace.llm.rewards.loading import RewardPlan, Rewards, Scoring
+from headrace.llm.rewards.loading import RewardPlan, Rewards, Sample, Scoring
 from scoring import sample
 
 
@@ -44,3 +44,11 @@ def test_the_style_is_known_whatever_the_order_of_the_parameters(function):
 def test_a_signature_of_neither_style_is_refused():
     with pytest.raises(InputError, match=r"should take \(completion, row\)"):
         totals(lambda data_source, solution_str, ground_truth, **kwargs: 1)
+
+
+def test_a_row_without_a_prompt_gives_the_agents_own_messages():
+    prompt, reply = {"role": "user", "content": "?"}, {"role": "assistant", "content": "ab"}
+    seen = []
+    plan = RewardPlan({"a": lambda prompts, completions: seen.extend(prompts + completions) or [1]})
+    Rewards(plan)(Scoring([Sample("ab", {}, [prompt, reply], "stop", [])], together=True))
+    assert seen == [[prompt], [reply]]
