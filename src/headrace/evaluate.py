@@ -26,6 +26,7 @@ from headrace.checkpoint.resume import initial_checkpoint, require_same_meaning
 from headrace.checkpoint.storage import StoragePath
 from headrace.config import Config
 from headrace.config.root import resolved
+from headrace.config.section import REASONING_GYM
 from headrace.config.sources import Sources
 from headrace.core.types import Group, Metrics, Task
 from headrace.diagnose.diagnosis import diagnose
@@ -144,6 +145,8 @@ def _config(source: str | os.PathLike[str], overrides: list[str], is_saved: bool
     """Load the settings for one process, without those that only training needs."""
     given = Sources(source, Config)
     changes = [*_NO_STORAGE, *_ON_A_CPU, *(_NO_TRAINING if given.value("llm") else [])]
+    if str(given.value("llm.data")).startswith(REASONING_GYM):
+        changes.remove("llm.data=unused")  # it is not read, but it chooses the default reward
     has_gpus = given.value("rollout.gpus_per_worker")
     if given.value("llm") and (has_gpus or given.value("llm.engine") == "vllm"):
         changes += _BUILT_IN_ENGINE

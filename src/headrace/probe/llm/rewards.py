@@ -67,8 +67,11 @@ def _costs(sampled: Sampled, spec: ScoringSpec, config: Config) -> dict[str, flo
     costs = {
         name: _cost(replace(plan, specs={name: one}), sampled, config.rollout.call_timeout_s)
         for name, one in plan.specs.items()
+        if name not in plan.judges
     }
-    return costs | {ENV: max(total - sum(costs.values()), 0)}
+    rest = max(total - sum(costs.values()), 0)
+    # The judge is not asked again, as it may be paid for. Its time includes any environment's.
+    return costs | dict.fromkeys(plan.judges, rest) | {ENV: 0 if plan.judges else rest}
 
 
 def _cost(plan: RewardPlan, sampled: Sampled, timeout_s: float) -> float:
