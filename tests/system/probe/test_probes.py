@@ -60,6 +60,24 @@ def test_every_turn_is_shown_and_an_environment_is_tried_on_junk(config):
     assert any("pays for an empty answer" in f["message"] for f in found["findings"])
 
 
+def test_an_agent_whose_rows_have_no_prompt_is_tried_on_junk(config, tmp_path):
+    def agent(row, endpoint):
+        import openai
+
+        client = openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)
+        for text in ("title", f"{row['a']}+1="):
+            messages = [{"role": "user", "content": text}]
+            reply = client.chat.completions.create(model="m", messages=messages)
+        return reply.choices[0].message.content
+
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"a": a} for a in range(4)])
+    llm = {"agent": agent, "data": rows, "reward": lambda completion, row: float(not completion)}
+    found = probe_job(config(llm=llm | {"group_size": 2})).to_json()
+    assert len(found["conversation"]["sequences"]) == 2
+    assert "agent" not in found["rewards"]
+    assert any("pays for an empty answer" in f["message"] for f in found["findings"])
+
+
 def test_an_update_that_does_not_fit_is_estimated(config, monkeypatch):
     monkeypatch.setattr(update, "available_memory", lambda: 0)
     found = probe_job(config(llm={"reward": tiny.reward("one")})).to_json()

@@ -1,5 +1,6 @@
 """The completions that the page shows, read from lines of `groups.jsonl` and of `evals/`."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,9 @@ def has_completions(record: Record) -> bool:
 def completion(record: Record, at: int) -> Record:
     """Return one of a line's completions, with None for whatever was not recorded about it."""
     messages, text = _entry(record, "messages", at), _entry(record, "completions", at)
-    if messages and isinstance(messages, list) and all(isinstance(m, dict) for m in messages):
-        text = "\n".join(f"[{each.get('role')}] {each.get('content')}" for each in messages)
+    text, side_calls = _transcript(messages) or text, _entry(record, "side_calls", at)
+    for call in side_calls if isinstance(side_calls, list) else []:
+        text = f"{text}\n\n[a call outside this conversation]\n{_transcript(call)}"
     reward, correct = _entry(record, "rewards", at), _entry(record, "correct", at)
     return {
         "text": shorten(str(text), _LONGEST_TEXT),
@@ -49,6 +51,20 @@ def prompt(record: Record) -> str:
 
 def label(value: object) -> str | None:
     return None if value is None else shorten(str(value), _LONGEST_LABEL)
+
+
+def _transcript(messages: object) -> str:
+    """Write out messages, with their reasoning and tool calls. Anything else gives no text."""
+    if not (isinstance(messages, list) and all(isinstance(m, dict) for m in messages)):
+        return ""
+    lines = []
+    for message in messages:
+        if reasoning := message.get("reasoning_content"):
+            lines.append(f"[reasoning] {reasoning}")
+        lines.append(f"[{message.get('role')}] {message.get('content')}")
+        if calls := message.get("tool_calls"):
+            lines.append(f"[tool calls] {json.dumps(calls, ensure_ascii=False)}")
+    return "\n".join(lines)
 
 
 def _first_completions(group: Record) -> list[Record]:

@@ -9,9 +9,12 @@ from headrace.probe.report import ProbeReport, escaped
 
 _OPEN, _CLOSE = "[[[", "]]]"
 _REWRITTEN = "\n\nthe chat template rewrites the history, so the next turn is given this:\n\n"
+_BRANCHED = "\n\nthe agent's next call does not extend that text, and is given this:\n\n"
 
 
-def report_conversation(report: ProbeReport, sampled: Sampled, tokenizer: Any) -> None:
+def report_conversation(
+    report: ProbeReport, sampled: Sampled, tokenizer: Any, *, has_agent: bool = False
+) -> None:
     """Add the episode with the most turns, among those that are in the loss if there are any."""
     group, episode = max(
         ((group, episode) for group in sampled.groups for episode in group.payload),
@@ -21,7 +24,7 @@ def report_conversation(report: ProbeReport, sampled: Sampled, tokenizer: Any) -
     sequences = [
         _parts(tokens, is_sampled, tokenizer, trained) for tokens, is_sampled in _sequences(episode)
     ]
-    text = _REWRITTEN.join(
+    text = (_BRANCHED if has_agent else _REWRITTEN).join(
         "".join(_OPEN + p["text"] + _CLOSE if p["trained"] else p["text"] for p in parts)
         for parts in sequences
     )

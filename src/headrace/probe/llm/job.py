@@ -60,7 +60,7 @@ def probe_llm(
     return_free_memory()
     torch.cuda.empty_cache()
 
-    report_conversation(report, sampled, model.tokenizer)
+    report_conversation(report, sampled, model.tokenizer, has_agent=llm.has_agent)
     report_success(report, sampled, llm)
     progress("trying the rewards")
     with closing(Scorer(config, workload.scoring, workload.chat, model, sampled)) as scorer:

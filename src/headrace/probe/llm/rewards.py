@@ -7,6 +7,7 @@ from typing import Any
 
 from headrace.config import Config
 from headrace.core.types import Group
+from headrace.llm.agents.types import AGENT
 from headrace.llm.preflight import ScoringSpec
 from headrace.llm.rewards.loading import ENV, RewardPlan, Sample, Scoring
 from headrace.llm.types import RewardResult
@@ -21,9 +22,16 @@ def report_rewards(
     report: ProbeReport, sampled: Sampled, spec: ScoringSpec, config: Config
 ) -> None:
     costs, lines = _costs(sampled, spec, config), []
+    timed = [group.cost for group in sampled.groups if group.cost]
+    if spec.agent:
+        costs[AGENT] = fmean(cost.agent_seconds for cost in timed)
+    if spec.episodes:
+        costs[ENV] += fmean(cost.env_seconds for cost in timed)
     found: dict[str, Any] = {}
     for name in spec.reward_names:
         by_group = [scores for group in sampled.groups if (scores := _scores(group, name))]
+        if name == AGENT and not by_group:  # it returns answers, which the rewards score
+            continue
         found[name] = {"seconds": costs[name]}
         text = "it applied to no completion"
         if scores := [score for group in by_group for score in group]:
@@ -41,6 +49,8 @@ def report_rewards(
         lines.append(f"{name}: {text}; {duration(costs[name])} each")
     if spec.episodes and not spec.episodes.env:
         lines.append(f"the tools take {duration(costs[ENV])} in each episode")
+    if spec.agent and AGENT not in found:
+        lines.append(f"the agent's own code takes {duration(costs[AGENT])} in each episode")
     unscored = sum(episode.reward is None for episode in sampled.episodes)
     if error := next((group.error for group in sampled.groups if group.error), None):
         lines.append(

@@ -36,11 +36,12 @@ class Scorer:
         self._tokenizer, self._end = model.tokenizer, sorted(model.stop_tokens)[:1]
         self.text = StopConditions(model.stop_tokens, llm.stop, model.tokenizer).text
         calls = [seconds for g in sampled.groups if g.cost for seconds in g.cost.rewards]
+        calls += [g.cost.agent_seconds + g.cost.env_seconds for g in sampled.groups if g.cost]
         limit_s = config.rollout.call_timeout_s
         slowest = max((seconds for seconds in calls if seconds < limit_s), default=0)
         timeout_s = min(max(math.ceil(_TIMES_AS_SLOW * slowest), _LEAST_TIMEOUT_S), limit_s)
         rollout = config.rollout.model_copy(update={"call_timeout_s": timeout_s})
-        self._runner = EpisodeRunner(llm, rollout, spec, chat, math.inf)
+        self._runner = EpisodeRunner(llm, rollout, spec, chat, math.inf, model.stop_tokens)
         # Episodes that share an environment's process would all fail with one that ends it.
         self._at_once = max(rollout.reward_processes, 1)
         self.seconds = 0.0

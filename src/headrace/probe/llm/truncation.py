@@ -101,7 +101,10 @@ def report_truncation(
             f"{share - by_turn:.1%} ran out of llm.max_episode_tokens={llm.max_episode_tokens} "
             "or of llm.episode_timeout_s"
         )
-        fix = "raise llm.max_episode_tokens, or shorten the replies" if 2 * by_turn < share else fix
+        if llm.has_agent:
+            lines[-1] += f", or met llm.max_turns={llm.max_turns} or the agent's own max_tokens"
+        limit = "whichever limit they meet" if llm.has_agent else "llm.max_episode_tokens"
+        fix = f"raise {limit}, or shorten the replies" if 2 * by_turn < share else fix
     found = {"rate": share, "continued": len(continued), "ended": len(ended)}
     report.add("truncation", "\n".join(lines), truncation=found | {"enough_tokens": enough})
     if share < _MANY:
