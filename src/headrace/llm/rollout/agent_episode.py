@@ -145,11 +145,15 @@ class AgentEpisodes:
 
     def _checked(self, result: AgentResult, session: EpisodeSession) -> AgentResult:
         """The agent's result, or why the episode cannot be trained on."""
-        refused = f"its last request was refused: {session.refusal}" if session.refusal else ""
+        exchanges, refusal = session.exchanges, session.refusal
+        refused = refusal and f"its last request was refused: {refusal}"
         if isinstance(result, Cause):
-            is_said = session.refusal in result.message
-            return result if is_said else replace(result, message=f"{result.message}; {refused}")
-        if not session.exchanges:
+            hint = "" if refusal in result.message else refused
+            if not refusal and exchanges and (last := exchanges[-1].reply).finish_reason == "length":
+                limit = f"llm.max_new_tokens={self._llm.max_new_tokens}"
+                hint = f"its last reply was cut off at {last.completion_tokens} tokens ({limit})"
+            return replace(result, message="; ".join(filter(None, [result.message, hint])))
+        if not exchanges:
             fix = refused or "give its client the endpoint's base_url and api_key"
             return Cause("RuntimeError", f"the agent never called the model; {fix}")
         if not (self._has_rewards or isinstance(result, RewardResult)):
