@@ -33,7 +33,6 @@ _ENOUGH_FOR_A_PROCESS = 32
 _PROGRAMS_PER_PROCESS = 4
 """Episodes with a process each, for each of `rollout.reward_processes`. They mostly wait, so memory
 is the limit: the default of 16 programs that import an SDK takes about 1.5 GB."""
-_GRACE_S = 3
 
 
 @dataclass(eq=False, kw_only=True)
@@ -85,7 +84,6 @@ class Agents:
         self._new_process = functools.partial(
             SharedThread if self._in_place else SharedProcess,
             *(plan.service, current_bundle(), deadline, self._lock),
-            grace_s=_GRACE_S,
         )
         self._shared, self._alone = _Lane(), _Lane()
         self._closed = self._has_noted_blocking = False
@@ -200,7 +198,9 @@ class Agents:
 
     def _note_blocking(self, lane: _Lane) -> None:
         for process in lane.processes:
-            if process.blocked_in and len(process.calls) > 1 and not self._has_noted_blocking:
+            # A library may take that long once, to set itself up.
+            is_habit = process.blocked_in and process.times_blocked > 1
+            if is_habit and not self._has_noted_blocking:
                 self._has_noted_blocking = True
                 heartbeat.notify(
                     "llm.agent blocks its event loop, so the other episodes in its process wait; "
