@@ -18,6 +18,7 @@ from headrace.config.remarks import remarks
 from headrace.config.root import user_code
 from headrace.diagnose.node_info import NodeInfo
 from headrace.errors import InputError
+from headrace.llm.rewards.rate_limit import DEFAULT_CONCURRENCY
 from headrace.log import ignoring
 from headrace.sandbox.code_upload import CodeBundle, clashing_imports, pack, unpacked
 from headrace.text import release
@@ -89,6 +90,9 @@ def check_job(
 def run_layout(config: Config, workload: "Workload", cores: float, max_workers: int) -> RunLayout:
     """Describe a run for the speed verdict."""
     rollout, llm, gym = config.rollout, config.llm, config.gym
+    reward_processes = rollout.reward_processes if llm else 0
+    if llm and ("judge" in llm.rewards or llm.rate_limit.per_second):
+        reward_processes = DEFAULT_CONCURRENCY  # the server sets the pace, and processes do not
     return RunLayout(
         steps=config.steps,
         groups_per_step=workload.groups_per_step,
@@ -99,7 +103,7 @@ def run_layout(config: Config, workload: "Workload", cores: float, max_workers: 
         remote_learner=config.learner.workers > 0,
         colocate=rollout.colocate,
         splits_batch=gym is not None,
-        reward_processes=rollout.reward_processes if llm else 0,
+        reward_processes=reward_processes,
         epochs=gym.epochs if gym else 1,
         eval_every=config.eval.every,
         checkpoint_every=config.checkpoint.every,

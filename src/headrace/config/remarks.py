@@ -46,3 +46,5 @@ def _ignored(config: Config) -> Iterator[tuple[str, list[str]]]:
             yield "until llm.overlong_buffer is set", ["llm.overlong_penalty"]
         if "format" not in llm.rewards:
             yield "without the built-in format reward", ["llm.format_pattern"]
+        if "judge" not in llm.rewards:
+            yield "without the built-in judge reward", ["llm.judge.base_url", "llm.judge.rubric"]

@@ -44,6 +44,8 @@ def failed_rewards(groups: Sequence[Group]) -> Failure:
     if "messages" in example.record:
         culprit = "the reward, a tool or the environment"
         fix = "fix it, so that it handles anything that the model writes"
+        if example.error and example.error.type == "ConnectionError":
+            fix = "see that the server is running, and then resume the run"
     if any(isinstance(t.scores.get(AGENT), Cause) for t in example.payload or ()):
         culprit = "the agent"
         fix = "fix it, so that it returns whatever the model writes, and after a refused request"
@@ -51,6 +53,10 @@ def failed_rewards(groups: Sequence[Group]) -> Failure:
             fix = "make it return sooner, or raise the setting that is named"
     elif example.error and example.error.message.startswith("llm.advantage"):
         culprit, fix = "llm.advantage", "make it return a finite number for any rewards"
+    elif example.error and "llm.rate_limit.retry_s" in example.error.message:
+        fix = "check the server that it calls; to wait longer for it, raise llm.rate_limit.retry_s"
+    elif example.error and example.error.type in ("JudgeError", "VerdictError"):
+        culprit, fix = "the judge", "check the settings in [llm.judge], or use a stronger judge"
     elif example.error and example.error.type == "TimeoutError":
         fix = "make it faster, or raise rollout.call_timeout_s"
     summary = f"{culprit} failed for {len(failed)} of the last {len(groups)} groups"

@@ -23,6 +23,7 @@ from headrace.llm.dry_run import Schemas, try_episodes, try_reward
 from headrace.llm.envs.server import EpisodePlan, plan_episodes
 from headrace.llm.limits import valid_text
 from headrace.llm.rewards.builtin import BUILTINS, ambiguous_number
+from headrace.llm.rewards.judge_client import try_judge
 from headrace.llm.rewards.loading import ENV, RewardPlan, Sample, plan_rewards
 from headrace.llm.types import Row
 
@@ -133,12 +134,14 @@ def _check_scoring(
     sandboxed, scoring = config.rollout.reward_processes > 0, None
     with checklist.attempt("reward"):
         load_advantage(llm.advantage)
-        rewards = plan_rewards(llm, config.steps, for_other_processes=sandboxed)
+        workers = max(config.rollout.workers, 1) + config.evaluators
+        rewards = plan_rewards(llm, config.steps, for_other_processes=sandboxed, workers=workers)
         rewards = replace(rewards, fields=fields)
         samples = [_example_sample(n, row, llm) for n, row in enumerate(rows)]
-        if rewards.specs:
-            tried = [] if "reward" in checklist.skip else samples
+        tried = [] if "reward" in checklist.skip else samples
+        if rewards.specs.keys() - rewards.judges.keys():
             checklist.add([try_reward(rewards, tried, config, thorough=thorough)])
+        checklist.add(try_judge(judge, tried[0]) for judge in rewards.judges.values() if tried)
         scoring = ScoringSpec(rewards)
     if not llm.has_turns:
         return scoring
