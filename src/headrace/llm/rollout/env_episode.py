@@ -69,9 +69,10 @@ class EnvEpisodes:
         deadline = await self._loop.defer(clock.now) + llm.episode_timeout_s
 
         async def call_env(**fields: Any) -> Any:
+            ask = functools.partial(call, self._loop, group, pool, EnvRequest(episode_id, **fields))
             self.waiting += 1
             try:
-                return await call(self._loop, group, pool, EnvRequest(episode_id, **fields))
+                return await (self._queue.open(ask) if "row" in fields else ask())
             finally:
                 self.waiting -= 1
 
@@ -81,8 +82,8 @@ class EnvEpisodes:
         conversation = Conversation(self._chat, task, trajectory, self._stop_tokens)
         try:
             reply: StepResult | Cause
-            reply, queued_s = await self._queue.open(
-                lambda: call_env(row=task.row, seed=env_seed, is_evaluation=task.is_evaluation)
+            reply, queued_s = await call_env(
+                row=task.row, seed=env_seed, is_evaluation=task.is_evaluation
             )
             deadline += queued_s
             if isinstance(reply, StepResult) and reply.messages:
