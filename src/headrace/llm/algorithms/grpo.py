@@ -8,9 +8,9 @@ from headrace.config.llm import LLMConfig
 from headrace.errors import InputError
 from headrace.llm.algorithms import losses
 from headrace.llm.algorithms.losses import LossInputs, LossOutputs, MetricAverage, load_loss
-from headrace.llm.envs.server import PROCESS_LOST
 from headrace.llm.limits import LARGEST_REWARD, REWARD_RANGE, excerpt
 from headrace.llm.types import Trajectory
+from headrace.sandbox.dispatcher import PROCESS_LOST
 from headrace.sandbox.user_code import as_input_error, built_in_or_own
 
 _EPSILON = 1e-6

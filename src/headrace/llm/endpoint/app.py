@@ -14,7 +14,7 @@ from starlette.routing import Route
 from headrace.llm.endpoint import chat_completions, messages, responses
 from headrace.llm.endpoint.errors import error_response
 from headrace.llm.endpoint.fields import Fields, parse_object, unsupported
-from headrace.llm.endpoint.keys import Account, Accounts, account_for
+from headrace.llm.endpoint.keys import Account, Accounts, account_for, refuse_web_pages
 from headrace.llm.endpoint.types import ChatReply, ChatRequest, RequestError
 from headrace.llm.endpoint.wire import ApiCall, Json, json_response
 from headrace.log import logger
@@ -68,6 +68,8 @@ class Application:
         bearer = token.strip() if scheme.lower() == "bearer" else ""
         keys = request.headers.get("x-api-key", ""), bearer
         account = account_for(self._accounts, keys)
+        if account is self._accounts.get(None):
+            refuse_web_pages(request.headers.get("host"), request.headers.get("origin"))
         task = asyncio.ensure_future(handler(request, account))
         account.in_flight.add(task)
         try:

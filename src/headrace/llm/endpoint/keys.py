@@ -1,6 +1,7 @@
 """API keys, and what each gives access to."""
 
 import asyncio
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from headrace.llm.endpoint.types import RequestError, Session
 STORED_BYTES = 8 << 20
 """The Responses API's stored conversations, for each key."""
 _IDEMPOTENCY_KEY_BYTES = 64 << 10
+_LOOPBACK = re.compile(r"(https?://)?(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
 @dataclass(eq=False)
@@ -44,3 +46,14 @@ def account_for(accounts: Accounts, keys: Iterable[str]) -> Account:
         else "No API key was given. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
     )
     raise RequestError(message, status=401, code="invalid_api_key")
+
+
+def refuse_web_pages(host: str | None, origin: str | None) -> None:
+    """Where no key is checked, any page in the user's browser could otherwise send requests.
+
+    Such a request has the page's Origin or, if its name was pointed at this machine, its Host.
+    """
+    for header, value in (("Host", host), ("Origin", origin)):
+        if value is not None and not _LOOPBACK.fullmatch(value):
+            message = f"The {header} header must name 127.0.0.1 or localhost, as no key is set."
+            raise RequestError(message, status=403, code="foreign_origin")

@@ -149,7 +149,11 @@ class AgentEpisodes:
         refused = refusal and f"its last request was refused: {refusal}"
         if isinstance(result, Cause):
             hint = "" if refusal in result.message else refused
-            if not refusal and exchanges and (last := exchanges[-1].reply).finish_reason == "length":
+            if (
+                not refusal
+                and exchanges
+                and (last := exchanges[-1].reply).finish_reason == "length"
+            ):
                 limit = f"llm.max_new_tokens={self._llm.max_new_tokens}"
                 hint = f"its last reply was cut off at {last.completion_tokens} tokens ({limit})"
             return replace(result, message="; ".join(filter(None, [result.message, hint])))

@@ -116,7 +116,7 @@ class NativeEngine:
         self._stopping, self._shares_device = stopping, shares_device
         device = self._weights.device
         budget = args.kv_cache_memory_bytes or int(free_memory(device) * CACHE_SHARE_OF_FREE_MEMORY)
-        self._max_cached_tokens = budget // self.decoder.bytes_per_token
+        self.max_cached_tokens = budget // self.decoder.bytes_per_token
         self._cache_shape = (0, 0)
         self._version = 0
         self._waiting: deque[_Row] = deque()
@@ -126,13 +126,17 @@ class NativeEngine:
     def busy(self) -> bool:
         return bool(self._rows or self._waiting)
 
+    def running(self) -> list[tuple[Request, list[int]]]:
+        """The request of each row that is being decoded, and the tokens that it has so far."""
+        return [(row.request, row.samples[0].completion.tokens) for row in self._rows]
+
     def submit(self, request_id: int, request: Request) -> None:
         """A request with more samples than can run at once is queued in parts."""
         length = len(request.prompt) + request.max_new_tokens
-        at_once = min(self._max_cached_tokens // length, self.max_sequences)
+        at_once = min(self.max_cached_tokens // length, self.max_sequences)
         if not at_once:
             raise InputError(
-                f"the engine's cache holds {self._max_cached_tokens} tokens, and one prompt with "
+                f"the engine's cache holds {self.max_cached_tokens} tokens, and one prompt with "
                 f"its completion needs {length}; set llm.engine_args.kv_cache_memory_bytes="
                 f"{length * request.samples * self.decoder.bytes_per_token} or more, "
                 "or lower llm.max_new_tokens"
@@ -222,14 +226,14 @@ class NativeEngine:
         while self._waiting and prefill < _PREFILL_TOKENS_PER_STEP:
             row = self._waiting[0]
             new_rows, new_length = rows + len(row.samples), max(length, row.max_length)
-            if new_rows > self.max_sequences or new_rows * new_length > self._max_cached_tokens:
+            if new_rows > self.max_sequences or new_rows * new_length > self.max_cached_tokens:
                 break
             rows, length = new_rows, new_length
             prefill += len(row.request.prompt)
             admitted.append(self._waiting.popleft())
         grown = max(rows, self._cache_shape[0]), max(length, self._cache_shape[1])
         if grown != self._cache_shape:
-            fits = grown[0] * grown[1] <= self._max_cached_tokens
+            fits = grown[0] * grown[1] <= self.max_cached_tokens
             self._resize_cache(*(grown if fits else (rows, length)))
         return admitted
 
