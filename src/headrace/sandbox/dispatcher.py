@@ -69,6 +69,7 @@ class _Job:
     threads: list[threading.Thread] = field(default_factory=list)
     task: asyncio.Task[Any] | None = None
     describe: Callable[[], str | None] | None = None
+    is_lingering: bool = False
 
 
 _job: contextvars.ContextVar[_Job | None] = contextvars.ContextVar("job", default=None)
@@ -238,8 +239,11 @@ class Dispatcher:
                 if not job.threads and (not job.task or job.task.done()):
                     del self._stopped[job]
                 elif time.monotonic() > deadline:
-                    holds_loop = loop.running is job and loop.steps == steps
-                    self._report(Report("stuck" if holds_loop else "lingering", job.id))
+                    if loop.running is job and loop.steps == steps:
+                        self._report(Report("stuck", job.id))
+                    elif not job.is_lingering:
+                        job.is_lingering = True
+                        self._report(Report("lingering", job.id))
 
     def _stack(self, job: _Job) -> str | None:
         """Where the job's own task is, and then its latest task and thread, which it may await."""

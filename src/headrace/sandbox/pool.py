@@ -125,7 +125,9 @@ class Subprocess:
 
     def running_job(self) -> int:
         """The id of the job that a concurrent child's event loop is running, or 0."""
-        return int(JOB_ID.unpack(self._running_file.read_bytes())[0])
+        with ignoring(FileNotFoundError, because="another thread may have closed the child"):
+            return int(JOB_ID.unpack(self._running_file.read_bytes())[0])
+        return 0
 
     def ask_for_stack(self) -> str | None:
         """The stack of the child's main thread. It is also kept for the cause of its death."""

@@ -68,7 +68,7 @@ class SharedProcess:
 
     Callers hold `lock`. So does `on_change`, which is called when the process has loaded, answered
     or ended, with the calls that it will never begin. With `times_calls`, a call is stopped at the
-    deadline.
+    deadline. `Subprocess` explains `preflight`.
     """
 
     def __init__(
@@ -93,7 +93,7 @@ class SharedProcess:
         self.seconds_to_start = 0.0
         """The CPU time that the child took to load."""
         self.is_retired = False
-        """Whether it still runs a call that was stopped."""
+        """Whether it should get no more calls, as when it still runs one that was stopped."""
         self.blocked_in: str | None = None
         """The stack of the code that is blocking its event loop."""
         self.times_blocked = 0
@@ -242,7 +242,8 @@ class SharedProcess:
             self._ended.set()
             self._orders.put(None)
             calls, self.calls = list(self.calls.values()), {}
-            if isinstance(cause, Exception) or not self._has_begun_any:
+            has_failed = self._has_frozen or not self._is_killed
+            if isinstance(cause, Exception) or (has_failed and not self._has_begun_any):
                 self.load_error = cause if isinstance(cause, Exception) else None
                 for call in calls:  # another process would fare no better
                     call.finish(cause)
@@ -250,7 +251,7 @@ class SharedProcess:
                 return
             begun = [call for call in calls if call.began]
             suspects = [call for call in begun if call.id == running] or begun
-            if len(suspects) > 1 and (self._has_frozen or not self._is_killed):
+            if len(suspects) > 1 and has_failed:
                 self._note_crash(cause)
             for call in calls:
                 is_at_fault = suspects == [call]

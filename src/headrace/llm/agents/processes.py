@@ -32,7 +32,7 @@ _ENOUGH_FOR_A_PROCESS = 32
 """Fewer episodes than this do not repay the second that another process takes to import an SDK."""
 _PROGRAMS_PER_PROCESS = 4
 """Episodes with a process each, for each of `rollout.reward_processes`. They mostly wait, so memory
-is the limit: the default of 16 programs that import an SDK takes about 1.5 GB."""
+is the limit: the default of 16 programs that import an SDK takes 1 to 1.5 GB."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -78,11 +78,12 @@ class Agents:
 
     def __init__(self, plan: AgentPlan, processes: int, timeout_s: float, warn_s: float) -> None:
         self._plan, self._processes = plan, max(processes, 1)
-        self._in_place = not processes and not plan.command
+        in_place = not processes and not plan.command
+        self._most_alone = 1 if in_place else _PROGRAMS_PER_PROCESS * self._processes
         self._lock = threading.RLock()
         deadline = Deadline.under("in the agent", "rollout.call_timeout_s", timeout_s, warn_s)
         self._new_process = functools.partial(
-            SharedThread if self._in_place else SharedProcess,
+            SharedThread if in_place else SharedProcess,
             *(plan.service, current_bundle(), deadline, self._lock),
         )
         self._shared, self._alone = _Lane(), _Lane()
@@ -91,9 +92,8 @@ class Agents:
     @property
     def max_episodes(self) -> int:
         """How many episodes can run at once. Further ones wait."""
-        if self._plan.shares_process and not self._plan.command:
-            return _MOST_SHARING
-        return 1 if self._in_place else _PROGRAMS_PER_PROCESS * self._processes
+        shares = self._plan.shares_process and not self._plan.command
+        return _MOST_SHARING if shares else self._most_alone
 
     def start(self, row: Row, endpoint: Endpoint, *, alone: bool = False) -> RunningAgent:
         """Start an episode. With `alone`, no other runs in its process at the same time.
@@ -162,14 +162,16 @@ class Agents:
         self._note_blocking(self._shared)
 
     def _assign_alone(self, lane: _Lane) -> None:
-        for process in lane.processes:
-            is_free = process.has_loaded and not (process.is_retired or process.has_ended)
-            if lane.waiting and is_free and not process.calls:
+        for number, process in enumerate(lane.processes):
+            if not process.has_loaded or process.is_retired or process.has_ended or process.calls:
+                continue
+            if lane.waiting:
                 lane.waiting[0].is_alone = True
                 process.submit(lane.waiting.popleft())
                 process.is_retired = not self._plan.reuses_process
-        limit = self._processes if self._plan.shares_process else self.max_episodes
-        room = limit - sum(not process.has_ended for process in lane.all)
+            elif self._plan.shares_process and number >= self._processes:
+                process.kill()  # so many are needed only just after a crash
+        room = self._most_alone - sum(not process.has_ended for process in lane.all)
         loading = sum(not process.has_loaded for process in lane.processes)
         # Only a few load at once, since those that are running may soon be free.
         self._add(lane, min(min(len(lane.waiting), allowed_cpus()) - loading, room))

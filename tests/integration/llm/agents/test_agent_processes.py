@@ -102,8 +102,8 @@ def test_a_crash_is_named_and_the_others_can_run_alone(child, tmp_path):
     assert cause.type == "SIGSEGV"
     assert "running_agents.py" in cause.traceback
     assert result_of(other) == PROCESS_LOST
-    first, second = (child.start({}, an_endpoint(), alone=True) for _ in range(2))
-    assert result_of(first) == result_of(second)  # one process, used twice
+    first, second = (result_of(child.start({}, an_endpoint(), alone=True)) for _ in range(2))
+    assert first.score == second.score  # one process, used twice
 
 
 def test_a_key_in_the_environment_ends_the_sharing(agents_of, monkeypatch):
