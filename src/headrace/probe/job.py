@@ -67,7 +67,7 @@ def _probe(job: Config) -> ProbeReport:
     if start:
         require_same_meaning(start, workload.identity())
     notes += [f"{check.found}; {check.fix}" for check in checklist.having("warn")]
-    report = ProbeReport(notes=notes + workload.notes)
+    report = ProbeReport(notes=[*dict.fromkeys(notes + workload.notes)])
     # These import torch, and one of them transformers, which the other does not need.
     if config.gym:
         from headrace.probe.gym import probe_gym

@@ -27,6 +27,7 @@ from headrace.llm.rollout.event_loop import SteppedLoop
 from headrace.llm.rollout.group import OpenGroup
 from headrace.llm.rollout.sampler import Sampler
 from headrace.llm.types import PromptTask, Request, Turn
+from headrace.log import logger
 from headrace.runtime.cpus import compute_cores
 from headrace.runtime.devices import pick_device
 
@@ -103,8 +104,8 @@ def loaded(
     saved: Checkpoint, base: str | None, loop: SteppedLoop, *, needs_template: bool
 ) -> Iterator[ServedModel]:
     """Load a checkpoint. `base` is where the model under its adapter is, if that has moved."""
-    # By default, the error of a request whose client has just left would be raised by `advance`.
-    loop.set_exception_handler(None)
+    # The loop's own handler would raise the error of a request whose client has just left.
+    loop.set_exception_handler(lambda _, context: logger.debug(f"a request was dropped: {context}"))
     with diagnosed(), saved.opened() as folder, _settings(folder, base) as llm:
         if needs_template and not _has_template(llm):
             why = "has no chat template" if llm.chat_template else "has llm.chat_template=false"
