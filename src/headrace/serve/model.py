@@ -9,6 +9,8 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from headrace.checkpoint.manifest import SETTINGS, Checkpoint
 from headrace.config import Config
 from headrace.config.llm import EngineArgs, LLMConfig
@@ -57,7 +59,7 @@ class ServedModel:
         self.engine = NativeEngine(
             lambda: source.model(dtype, device), self._stopping, EngineArgs()
         )
-        self.engine.set_threads(compute_cores())
+        self.engine.set_threads(min(compute_cores(), torch.get_num_threads()))
         self._sampler = Sampler(self.engine, self._stopping)
         positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
         cached = self.engine.max_cached_tokens
