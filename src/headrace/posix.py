@@ -90,6 +90,17 @@ def unlink_at_c_exit(path: Path) -> None:
         libc["__cxa_atexit"](libc.unlink, ctypes.c_void_p(libc.strdup(bytes(path))), None)
 
 
+def allow_open_files(count: int) -> None:
+    """Raise this process's limit on open files towards `count`, as far as the system allows."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:  # no limit is -1 on Linux
+            raised = min(count, hard) if hard >= 0 else count
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+
+
 def allowed_cpus() -> int:
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))

@@ -27,11 +27,20 @@ from typing import Any, BinaryIO
 import cloudpickle
 
 from headrace.errors import InputError
-from headrace.posix import STACK_SIGNAL, after_fork, die_with_parent, dump_stacks_on
+from headrace.posix import (
+    STACK_SIGNAL,
+    after_fork,
+    allow_open_files,
+    die_with_parent,
+    dump_stacks_on,
+)
 from headrace.sandbox.code_upload import unpacked
 from headrace.sandbox.dispatcher import Dispatcher
 from headrace.sandbox.user_code import keep_snapshots_in
 from headrace.watchdog.stacks import answer_stack_requests
+
+_OPEN_FILES = 10_000
+"""For many requests at once. One with an event loop and a connection of its own holds four."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +151,7 @@ def _dispatch(service: Any, orders: BinaryIO, parent: _Parent, running_file: Pat
             traceback.print_exc()
             os._exit(1)
 
+    allow_open_files(_OPEN_FILES)
     with running_file.open("r+b") as file:
         running_id = mmap.mmap(file.fileno(), 0)
     dispatcher = Dispatcher(service.answer, parent.send, _cpu_seconds, running_id)
