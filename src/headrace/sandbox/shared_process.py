@@ -49,11 +49,12 @@ class Call:
 
     request: Any
     times: list[tuple[float, float]] = field(default_factory=list)
-    """The call's wall and CPU seconds are appended to this."""
+    """The call's wall and CPU seconds are appended to this, unless it ran beside another call."""
     result: Future[Any] = field(default_factory=Future)
     id: int = field(default_factory=lambda: next(_ids))
     began: _Start | None = None
     stopped: _Stop | None = None
+    has_overlapped: bool = False
 
     def finish(self, answer: Any) -> None:
         with ignoring(InvalidStateError, because="the caller may have cancelled it"):
@@ -169,10 +170,13 @@ class SharedProcess:
             match report.kind:
                 case "began" if call:
                     call.began, self._has_begun_any = _Start(clock.now(), self._now), True
+                    running = [one for one in self.calls.values() if one.began]
+                    for one in running:
+                        one.has_overlapped |= len(running) > 1
                 case "answered" if call:
                     del self.calls[call.id]
                     answer, cpu_seconds = report.value
-                    if call.began:
+                    if call.began and not call.has_overlapped:
                         call.times.append((clock.now() - call.began.time, cpu_seconds))
                     self._heard_at = self._now
                     call.finish(answer)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
+from headrace.core import clock
 from headrace.llm.rollout.event_loop import SteppedLoop
 from headrace.llm.types import PromptTask, Request, Turn
 from headrace.sandbox.pool import ProcessPool
@@ -34,6 +35,8 @@ class OpenGroup:
     """The wall and CPU seconds of each call to a sandbox process."""
     agent_times: list[tuple[float, float]] = field(default_factory=list)
     """The seconds that each episode's agent spent in its own code, and waiting for the model."""
+    awaited_seconds: float = 0.0
+    """The seconds of the calls that kept no other waiting, as an async environment's do not."""
     incidents: dict[str, str] = field(default_factory=dict)
     future: asyncio.Task[None] = field(init=False)
 
@@ -44,5 +47,11 @@ Generate = Callable[[OpenGroup, Request, int], Coroutine[Any, Any, Turn]]
 
 async def call(loop: SteppedLoop, group: OpenGroup, pool: ProcessPool, request: Any) -> Any:
     """Await a sandbox's answer, and count its time as the group's."""
-    future = await loop.defer(lambda: pool.submit(request, group.call_times))
-    return future.result() if future.done() else await asyncio.wrap_future(future)
+    times: list[tuple[float, float]] = []
+    future = await loop.defer(lambda: pool.submit(request, times))
+    if not future.done():
+        began = clock.now()
+        await asyncio.wrap_future(future)
+        group.awaited_seconds += 0 if times else clock.now() - began
+    group.call_times += times
+    return future.result()

@@ -6,6 +6,7 @@ episodes run until each is waiting again.
 
 import asyncio
 import functools
+import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -139,7 +140,15 @@ class LLMRolloutWorker:
         self.engine.close()
 
     def _open_queued(self) -> None:
-        """Start queued groups, in order.
+        """Start queued groups, in order."""
+        limit = self._max_episodes()
+        while self._queued and not (limit and self._open_episodes() >= limit):
+            group_id = next(iter(self._queued))
+            group = OpenGroup(group_id, self._queued.pop(group_id), self._version)
+            self._open[group_id], group.future = group, self._loop.start(self._run_group(group))
+
+    def _max_episodes(self) -> int:
+        """How many episodes may be open at once, or 0 for any number.
 
         A multi-turn episode's timeout runs from its start, so only a few more of those are open
         than the engine can decode at once.
@@ -147,10 +156,7 @@ class LLMRolloutWorker:
         limit = _OPEN_EPISODES_PER_SEQUENCE * self.engine.max_sequences
         if agents := self._runner.agents:
             limit = min(limit, agents.max_episodes)
-        while self._queued and not (self._spec.has_turns and self._open_episodes() >= limit):
-            group_id = next(iter(self._queued))
-            group = OpenGroup(group_id, self._queued.pop(group_id), self._version)
-            self._open[group_id], group.future = group, self._loop.start(self._run_group(group))
+        return limit if self._spec.has_turns else 0
 
     def _open_episodes(self) -> int:
         return sum(group.task.request.samples for group in self._open.values())
@@ -187,7 +193,7 @@ class LLMRolloutWorker:
                 has_signal = self._algorithm.has_signal(trajectories)
                 outcome = Outcome.GRADIENT if has_signal else Outcome.ZERO_VARIANCE
         versions = [t.turns[0].completion.versions[0] for t in trajectories if t.turns]
-        pools = self._runner.pools[:2]
+        pools, agent = self._runner.pools[:2], self._spec.agent
         return Group(
             id=group.id,
             outcome=outcome,
@@ -210,6 +216,9 @@ class LLMRolloutWorker:
                 process_start=sum(pool.seconds_to_start for pool in pools),
                 agent_seconds=fmean([own for own, _ in group.agent_times] or [0]),
                 model_seconds=fmean([waited for _, waited in group.agent_times] or [0]),
+                env_seconds=group.awaited_seconds / len(trajectories) if self._runner.envs else 0,
+                max_open=math.ceil(self._max_episodes() / len(trajectories)),
+                needs_processes=bool(agent and (agent.command or not agent.shares_process)),
             ),
         )
 
