@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import templates
 from headrace.config.llm import LLMConfig
 from headrace.config.rollout import RolloutConfig
-from headrace.llm.agents.processes import plan_agent
+from headrace.llm.agents.plan import plan_agent
 from headrace.llm.data.chat import Chat
 from headrace.llm.engines.protocol import StopConditions
 from headrace.llm.preflight import ScoringSpec

@@ -11,7 +11,7 @@ from headrace.config import Config
 from headrace.config.llm import LLMConfig
 from headrace.diagnose.failure import shorten
 from headrace.llm.agents.dry_run import try_agent
-from headrace.llm.agents.processes import AgentPlan, plan_agent
+from headrace.llm.agents.plan import AgentPlan, plan_agent
 from headrace.llm.agents.types import AGENT
 from headrace.llm.algorithms.grpo import load_advantage
 from headrace.llm.data.agent_rows import stand_in_prompt

@@ -10,8 +10,9 @@ from headrace.config.llm import LLMConfig
 from headrace.core.types import Task
 from headrace.errors import InputError
 from headrace.llm.data.agent_rows import AgentRows, stand_in_prompt
+from headrace.llm.data.chat import Chat
 from headrace.llm.data.dataset import Dataset
-from headrace.llm.data.prompts import Chat, Prompts
+from headrace.llm.data.prompts import Prompts
 from headrace.llm.data.rows import Keys
 from headrace.llm.types import PromptTask, Request
 

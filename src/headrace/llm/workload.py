@@ -20,7 +20,8 @@ from headrace.llm import metrics, resume
 from headrace.llm.agents.types import AGENT
 from headrace.llm.algorithms.losses import load_loss
 from headrace.llm.data.agent_rows import AgentRows
-from headrace.llm.data.prompts import Chat, Prompts
+from headrace.llm.data.chat import Chat
+from headrace.llm.data.prompts import Prompts
 from headrace.llm.early_stop import EarlyStop
 from headrace.llm.engines.vllm.arguments import arguments, share_the_drivers_gpu, transfer_of
 from headrace.llm.held_out import HeldOut

@@ -13,7 +13,7 @@ from typing import Any
 from headrace.diagnose.failure import Cause
 from headrace.llm.agents import global_keys
 from headrace.llm.agents.global_keys import KeyInGlobal
-from headrace.llm.agents.plan import AgentPlan, plan_agent
+from headrace.llm.agents.plan import AgentPlan
 from headrace.llm.agents.results import without_key
 from headrace.llm.agents.types import AgentResult, Endpoint, RunningAgent
 from headrace.llm.types import Row
@@ -23,8 +23,6 @@ from headrace.sandbox.dispatcher import PROCESS_LOST
 from headrace.sandbox.shared_process import Call, SharedProcess, SharedThread
 from headrace.watchdog import heartbeat, stacks
 from headrace.watchdog.state import Deadline
-
-__all__ = ["AgentPlan", "Agents", "plan_agent"]
 
 _MOST_SHARING = 512
 """Each episode holds a socket in the worker, and many systems allow a process 1,024 files."""

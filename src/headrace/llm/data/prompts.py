@@ -13,8 +13,6 @@ from headrace.llm.data.dataset import Dataset
 from headrace.llm.limits import longest_text
 from headrace.llm.rewards.format import format_notes
 
-__all__ = ["Chat", "Prompts"]
-
 _ROWS_AT_ONCE = 256
 _ALWAYS_MEASURED = 2048
 

@@ -10,7 +10,8 @@ from headrace.config.rollout import RolloutConfig
 from headrace.core import clock
 from headrace.diagnose.failure import Cause
 from headrace.llm.agents.completer import Completer, Exchange
-from headrace.llm.agents.processes import AgentPlan, Agents
+from headrace.llm.agents.plan import AgentPlan
+from headrace.llm.agents.processes import Agents
 from headrace.llm.agents.session import EpisodeSession
 from headrace.llm.agents.types import AGENT, AgentResult, Endpoint, RunningAgent
 from headrace.llm.data.chat import Chat

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from headrace.config.llm import LLMConfig
 from headrace.config.rollout import RolloutConfig
-from headrace.llm.data.prompts import Chat
+from headrace.llm.data.chat import Chat
 from headrace.llm.preflight import ScoringSpec
 from headrace.llm.rollout.agent_episode import AgentEpisodes
 from headrace.llm.rollout.env_episode import EnvEpisodes

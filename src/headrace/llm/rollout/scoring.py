@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from headrace.config.rollout import RolloutConfig
 from headrace.diagnose.failure import Cause
+from headrace.llm.data.chat import Chat
 from headrace.llm.data.messages import shown
-from headrace.llm.data.prompts import Chat
 from headrace.llm.preflight import ScoringSpec
 from headrace.llm.rewards.format import open_tag
 from headrace.llm.rewards.sample import Call, Offer, Postponed, Sample, Scoring

@@ -22,7 +22,7 @@ from headrace.core.types import Group, Task
 from headrace.diagnose.failure import Cause
 from headrace.errors import InputError
 from headrace.llm import algorithms
-from headrace.llm.data.prompts import Chat
+from headrace.llm.data.chat import Chat
 from headrace.llm.engines.native.engine import NativeEngine
 from headrace.llm.engines.protocol import Engine, StopConditions
 from headrace.llm.engines.vllm.engine import VllmEngine

@@ -9,7 +9,7 @@ from headrace.config import Config
 from headrace.core import clock
 from headrace.core.types import Group
 from headrace.diagnose.failure import Cause
-from headrace.llm.data.prompts import Chat
+from headrace.llm.data.chat import Chat
 from headrace.llm.engines.protocol import StopConditions
 from headrace.llm.limits import valid_text
 from headrace.llm.model.loading import ModelInfo

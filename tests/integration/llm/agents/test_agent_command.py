@@ -9,7 +9,8 @@ from headrace.config import Config
 from headrace.config.root import user_code
 from headrace.llm.agents.command import CommandAgent
 from headrace.llm.agents.function import agent_variables
-from headrace.llm.agents.processes import AgentPlan, Agents, plan_agent
+from headrace.llm.agents.plan import AgentPlan, plan_agent
+from headrace.llm.agents.processes import Agents
 from headrace.llm.types import RewardResult
 from headrace.sandbox.code_upload import frozen
 from running_agents import an_endpoint, result_of, wait_until

@@ -6,7 +6,8 @@ from contextlib import ExitStack, closing
 import pytest
 
 from headrace import InputError
-from headrace.llm.agents.processes import AgentPlan, Agents
+from headrace.llm.agents.plan import AgentPlan
+from headrace.llm.agents.processes import Agents
 from headrace.llm.types import RewardResult
 from headrace.sandbox.dispatcher import PROCESS_LOST
 from running_agents import an_endpoint, paused, result_of, run

@@ -9,7 +9,7 @@ from support.groups import run_groups
 
 from headrace import RunError
 from headrace.core.schedule import Outcome
-from headrace.llm.data.prompts import Chat
+from headrace.llm.data.chat import Chat
 
 
 def with_one_bad_episode(config, reply="ok", reward=1):

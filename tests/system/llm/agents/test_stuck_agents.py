@@ -3,7 +3,8 @@ from contextlib import closing
 import psutil
 import pytest
 
-from headrace.llm.agents.processes import AgentPlan, Agents
+from headrace.llm.agents.plan import AgentPlan
+from headrace.llm.agents.processes import Agents
 from headrace.sandbox.dispatcher import PROCESS_LOST
 from running_agents import an_endpoint, paused, result_of, wait_until
 
