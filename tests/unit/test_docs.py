@@ -11,6 +11,7 @@ from headrace import Config
 from headrace.config.schema import settings_of
 from paths import ROOT
 
+TABLES = {"llm.engine_args", "llm.judge", "llm.rate_limit"}
 for_each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -43,7 +44,7 @@ def test_every_setting_that_is_set_in_an_example_exists(page):
         for section, table in tomllib.loads(example).items():
             named |= {f"{section}.{key}" for key in table} if isinstance(table, dict) else {section}
     named = {re.sub(r"^(stop_at|eval\.data)\..+", r"\1", name) for name in named}  # users' own keys
-    assert named <= {*settings_of(Config), "llm.engine_args", "section.key"}
+    assert named <= {*settings_of(Config), *TABLES, "section.key"}
 
 
 @for_each_page
@@ -53,7 +54,7 @@ def test_every_setting_that_is_named_in_the_text_exists(page):
     dotted = re.findall(r"`([a-z]+\.[a-z_.]+)`", page.read_text("utf-8"))
     named = {name for name in dotted if name.partition(".")[0] in sections}
     files = {name for name in named if name.endswith((".py", ".json", ".jsonl"))}
-    assert named - files <= {*settings, "llm.engine_args"}
+    assert named - files <= {*settings, *TABLES}
 
 
 @for_each_page

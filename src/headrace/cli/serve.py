@@ -58,7 +58,7 @@ def chat(path: Checkpoint, base: MovedBase = None) -> None:
     """Talk to a language model in the terminal. Each line of the input is one message."""
     saved = _find(path, "chat")
     from headrace.llm.rollout.event_loop import SteppedLoop
-    from headrace.serve.chat import Conversation
+    from headrace.serve.chat import TerminalChat
     from headrace.serve.model import loaded
 
     for stream in (sys.stdin, sys.stdout):
@@ -68,7 +68,7 @@ def chat(path: Checkpoint, base: MovedBase = None) -> None:
         if sys.stdin.isatty():
             print(f"{saved.folder}: Ctrl-C stops a reply, and Ctrl-D ends", file=sys.stderr)
         with ignoring(BrokenPipeError, because="nobody reads the replies any longer"):
-            Conversation(model).run()
+            TerminalChat(model).run()
 
 
 def _find(path: str, command: str) -> "manifest.Checkpoint":

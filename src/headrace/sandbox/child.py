@@ -35,7 +35,7 @@ from headrace.posix import (
     dump_stacks_on,
 )
 from headrace.sandbox.code_upload import unpacked
-from headrace.sandbox.dispatcher import Dispatcher
+from headrace.sandbox.dispatcher import JobDispatcher
 from headrace.sandbox.user_code import keep_snapshots_in
 from headrace.watchdog.stacks import answer_stack_requests
 
@@ -154,7 +154,7 @@ def _dispatch(service: Any, orders: BinaryIO, parent: _Parent, running_file: Pat
     allow_open_files(_OPEN_FILES)
     with running_file.open("r+b") as file:
         running_id = mmap.mmap(file.fileno(), 0)
-    dispatcher = Dispatcher(service.answer, parent.send, _cpu_seconds, running_id)
+    dispatcher = JobDispatcher(service.answer, parent.send, _cpu_seconds, running_id)
     threading.Thread(target=read, name="orders", daemon=True).start()
     dispatcher.run()
 

@@ -141,7 +141,7 @@ class _Loop(asyncio.SelectorEventLoop):
             JOB_ID.pack_into(self._running_id, 0, 0)
 
 
-class Dispatcher:
+class JobDispatcher:
     """Runs `await answer(request)` for each request.
 
     `running_id` always holds the id of the job on the loop, for the parent to read after a crash.

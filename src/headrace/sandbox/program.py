@@ -19,7 +19,7 @@ _DRAIN_S = 1  # for the output that is still in the pipes once the program has e
 
 
 @dataclass
-class Output:
+class ProgramOutput:
     """The end of what a program has written. Its size is bounded, whatever the program writes."""
 
     longest_line: int
@@ -46,7 +46,7 @@ class Output:
 
 
 class _Listener(asyncio.SubprocessProtocol):
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: ProgramOutput) -> None:
         self._output, self.exited, self.drained = output, asyncio.Event(), asyncio.Event()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
@@ -66,7 +66,11 @@ class Programs:
         self._pids: dict[str, int | None] = {}  # by mark, and None while the program is starting
 
     async def run(
-        self, command: Sequence[str], stdin: bytes, variables: Mapping[str, str], output: Output
+        self,
+        command: Sequence[str],
+        stdin: bytes,
+        variables: Mapping[str, str],
+        output: ProgramOutput,
     ) -> int:
         """Return the program's status, and kill what it left running. Cancelling kills it too."""
         adopt_orphans()

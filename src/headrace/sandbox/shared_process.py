@@ -23,7 +23,7 @@ from headrace.diagnose.failure import Cause
 from headrace.log import ignoring
 from headrace.sandbox.child import Service
 from headrace.sandbox.code_upload import CodeBundle
-from headrace.sandbox.dispatcher import GRACE_S, PROCESS_LOST, Dispatcher, Order, Report
+from headrace.sandbox.dispatcher import GRACE_S, PROCESS_LOST, JobDispatcher, Order, Report
 from headrace.sandbox.pool import Subprocess, warn_of_slow_call
 from headrace.watchdog import heartbeat, stacks
 from headrace.watchdog.state import Deadline
@@ -278,7 +278,7 @@ class SharedProcess:
 class SharedThread(SharedProcess):
     """The same, on a thread of this process. What cannot be stopped there is left running."""
 
-    _dispatcher: Dispatcher | None = None
+    _dispatcher: JobDispatcher | None = None
 
     def kill(self) -> None:
         self._is_killed = True
@@ -295,7 +295,7 @@ class SharedThread(SharedProcess):
 
     def _serve(self) -> None:
         try:
-            dispatcher = Dispatcher(self._service.make().answer, self._on_report)
+            dispatcher = JobDispatcher(self._service.make().answer, self._on_report)
         except Exception as error:
             self._end(error)
             return

@@ -71,7 +71,7 @@ def _text(message: Message, part: str) -> str:
     return printable(message.get(part, "")).strip()
 
 
-class Conversation:
+class TerminalChat:
     """Answers each line of stdin. A model with no chat template continues each line by itself."""
 
     def __init__(self, model: ServedModel) -> None:

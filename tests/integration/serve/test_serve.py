@@ -19,7 +19,7 @@ from headrace import InputError
 from headrace.checkpoint.manifest import find_checkpoint
 from headrace.cli import app
 from headrace.llm.rollout.event_loop import SteppedLoop
-from headrace.serve.chat import Conversation, ReplyPrinter
+from headrace.serve.chat import ReplyPrinter, TerminalChat
 from headrace.serve.model import loaded
 from headrace.serve.server import serving
 
@@ -172,7 +172,7 @@ def test_a_chat_keeps_its_conversation_until_the_context_is_full(monkeypatch, ca
     with closing(SteppedLoop()) as loop, loaded(saved, None, loop, needs_template=False) as model:
         generate = model.generate
         model.generate = lambda r: prompts.append(model.chat.decode(r.prompt)) or generate(r)
-        Conversation(model).run()
+        TerminalChat(model).run()
     digits = [re.findall(r"u:(\d)\1\1", prompt) for prompt in prompts]
     assert digits == [["1"], ["1", "2"], ["1", "2", "3"], ["4"]]
     notes = capsys.readouterr().err

@@ -16,7 +16,7 @@ from headrace.llm.agents.types import AgentResult, Endpoint
 from headrace.llm.types import Row
 from headrace.log import ignoring
 from headrace.sandbox.dispatcher import describe_with
-from headrace.sandbox.program import Output, Programs
+from headrace.sandbox.program import ProgramOutput, Programs
 from headrace.sandbox.user_code import frozen_script
 
 PYTHONS = ("python", "python3")
@@ -51,7 +51,7 @@ class CommandAgent:
             "ANTHROPIC_BASE_URL": endpoint.base_url.removesuffix("/v1"),
             "ANTHROPIC_API_KEY": endpoint.api_key,
         }
-        output = Output(self._longest_answer * _BYTES_PER_CHARACTER)
+        output = ProgramOutput(self._longest_answer * _BYTES_PER_CHARACTER)
 
         def stderr() -> str | None:
             text = output.stderr.decode(errors="replace").strip()
@@ -68,7 +68,7 @@ class CommandAgent:
             return self._result(output)
         return _failure(status, stderr())
 
-    def _result(self, output: Output) -> AgentResult:
+    def _result(self, output: ProgramOutput) -> AgentResult:
         if len(output.last_line) > output.longest_line:
             return too_long(self._longest_answer)
         line = output.last_line.decode("utf-8-sig", errors="replace").strip()

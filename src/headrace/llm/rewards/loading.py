@@ -19,7 +19,7 @@ from headrace.llm.rewards.format import has_format
 from headrace.llm.rewards.function import RewardFunction
 from headrace.llm.rewards.judge import JUDGE, Judge
 from headrace.llm.rewards.rate_limit import RateLimit, divide
-from headrace.llm.rewards.sample import Call, Offer, Poll, Postponed, Score
+from headrace.llm.rewards.sample import Offer, Poll, Postponed, RewardCall, Score
 from headrace.llm.rewards.sample import Sample as Sample
 from headrace.llm.rewards.sample import Scores as Scores
 from headrace.llm.rewards.sample import Scoring as Scoring
@@ -143,10 +143,10 @@ class Rewards:
         """The rewards that have a limit, or have met a 429."""
         self._open: dict[int, asyncio.Task[list[Score]]] = {}
 
-    def __call__(self, request: Scoring | Offer | Call | Poll) -> Any:
+    def __call__(self, request: Scoring | Offer | RewardCall | Poll) -> Any:
         if isinstance(request, Offer):
             return self._take_offer(request.scoring)
-        if isinstance(request, Call):
+        if isinstance(request, RewardCall):
             return self._columns(request.scoring, [request.name])[request.name]
         if isinstance(request, Poll):
             return self._loop.run(self._poll(request))
@@ -189,7 +189,7 @@ class Rewards:
         ended = [number for number, task in self._open.items() if task.done()]
         return {number: self._open.pop(number).result() for number in ended}
 
-    async def _in_time(self, call: Call, timeout_s: float) -> list[Score]:
+    async def _in_time(self, call: RewardCall, timeout_s: float) -> list[Score]:
         running = asyncio.create_task(self._rewards[call.name].score_async(call.scoring))
         await asyncio.wait([running], timeout=timeout_s)
         if not running.cancel():

@@ -69,7 +69,7 @@ class Postponed:
 
 
 @dataclass(frozen=True)
-class Call:
+class RewardCall:
     """A request for one call to one reward. The answer is a score for each sample."""
 
     name: str
@@ -86,7 +86,7 @@ class Poll:
     The answer has the scores of the calls that have ended, by their ids.
     """
 
-    calls: dict[int, Call]
+    calls: dict[int, RewardCall]
     timeout_s: float
 
     def __str__(self) -> str:

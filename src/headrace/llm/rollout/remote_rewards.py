@@ -23,7 +23,7 @@ from headrace.diagnose.failure import Cause
 from headrace.llm.rewards.judge_client import JudgeClient
 from headrace.llm.rewards.loading import RewardPlan
 from headrace.llm.rewards.rate_limit import DEFAULT_CONCURRENCY
-from headrace.llm.rewards.sample import Call, Poll, Sample, Score
+from headrace.llm.rewards.sample import Poll, RewardCall, Sample, Score
 from headrace.llm.rewards.throttle import Throttle
 from headrace.llm.rollout.event_loop import SteppedLoop
 from headrace.llm.rollout.group import OpenGroup, call
@@ -66,7 +66,7 @@ class RemoteRewards:
         return await self._on_thread(throttle.retrying(lambda: throttle.admit(ask)))
 
     async def call(
-        self, group: OpenGroup, request: Call, is_async: bool, failed: list[Score] | None
+        self, group: OpenGroup, request: RewardCall, is_async: bool, failed: list[Score] | None
     ) -> list[Score]:
         """Make a call to one of the user's functions, or repeat one that gave `failed`."""
         throttle = self._throttles[request.name]
@@ -100,7 +100,9 @@ class RemoteRewards:
             asyncio.run_coroutine_threadsafe(work, self._loop.result())
         )
 
-    async def _call_plain(self, throttle: Throttle, group: OpenGroup, request: Call) -> list[Score]:
+    async def _call_plain(
+        self, throttle: Throttle, group: OpenGroup, request: RewardCall
+    ) -> list[Score]:
         async def send() -> list[Score]:
             if self._rollout.reward_processes:
                 sent = self._pool.submit(request, group.call_times)
@@ -116,7 +118,9 @@ class RemoteRewards:
         async with self._free_processes:
             return await throttle.admit(send)
 
-    async def _call_async(self, throttle: Throttle, group: OpenGroup, request: Call) -> list[Score]:
+    async def _call_async(
+        self, throttle: Throttle, group: OpenGroup, request: RewardCall
+    ) -> list[Score]:
         if (name := request.name) not in self._async_processes:
             plan = replace(self._plan, specs={name: self._plan.specs[name]})
             process = _AsyncProcess(plan, self._rollout.call_timeout_s, self._warn_s)
@@ -134,12 +138,12 @@ class _AsyncProcess:
         self._timeout_s = timeout_s
         self.loaded = self._poll({})
         self._numbers = itertools.count()
-        self._unsent: dict[int, Call] = {}
+        self._unsent: dict[int, RewardCall] = {}
         self._open: set[int] = set()
         self._answers: dict[int, list[Score] | Cause] = {}
         self._exchange: asyncio.Task[None] | None = None
 
-    async def call(self, request: Call, times: list[tuple[float, float]]) -> list[Score]:
+    async def call(self, request: RewardCall, times: list[tuple[float, float]]) -> list[Score]:
         began, number = clock.now(), next(self._numbers)
         self._unsent[number] = request
         while number not in self._answers:
@@ -159,5 +163,5 @@ class _AsyncProcess:
         self._open.difference_update(ended)
         self._answers |= ended
 
-    def _poll(self, calls: dict[int, Call]) -> asyncio.Future[Any]:
+    def _poll(self, calls: dict[int, RewardCall]) -> asyncio.Future[Any]:
         return asyncio.wrap_future(self.pool.submit(Poll(calls, self._timeout_s)))

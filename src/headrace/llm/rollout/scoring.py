@@ -9,7 +9,7 @@ from headrace.llm.data.chat import Chat
 from headrace.llm.data.messages import shown
 from headrace.llm.preflight import ScoringSpec
 from headrace.llm.rewards.format import open_tag
-from headrace.llm.rewards.sample import Call, Offer, Postponed, Sample, Scoring
+from headrace.llm.rewards.sample import Offer, Postponed, RewardCall, Sample, Scoring
 from headrace.llm.rollout.event_loop import SteppedLoop
 from headrace.llm.rollout.group import OpenGroup, call
 from headrace.llm.rollout.remote_rewards import RemoteRewards
@@ -91,7 +91,9 @@ class EpisodeScorer:
 
         async def finish(one: Postponed) -> None:
             part = replace(request, samples=[request.samples[place] for place in one.samples])
-            results = await self._remote.call(group, Call(one.name, part), one.is_async, one.failed)
+            results = await self._remote.call(
+                group, RewardCall(one.name, part), one.is_async, one.failed
+            )
             for place, result in zip(one.samples, results, strict=True):
                 episodes[place].scores[one.name] = result
 
