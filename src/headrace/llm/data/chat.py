@@ -51,7 +51,8 @@ class Chat:
         if llm.chat_template_args and not self._templated:
             raise InputError(f"llm.chat_template_args is set, but {llm.model} has no chat template")
         if llm.has_turns and not self._templated:
-            raise InputError(f"llm.env and llm.tools need a chat template, and {self._why_raw()}")
+            needing = "agents" if llm.has_agent else "llm.env and llm.tools"
+            raise InputError(f"{needing} need a chat template, and {self._why_raw()}")
         # Copies of this object share these two caches.
         self._conventions_for = functools.lru_cache(_REMEMBERED)(self._find_conventions)
         self._copy_for = functools.lru_cache(_REMEMBERED)(self._copy_with)

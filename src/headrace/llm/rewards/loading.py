@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.diagnose.failure import Cause
 from headrace.errors import InputError, suggest
+from headrace.llm.agents.types import AGENT
 from headrace.llm.limits import LARGEST_REWARD, as_reward
 from headrace.llm.rewards.builtin import BUILTINS
 from headrace.llm.rewards.format import has_format
@@ -88,7 +89,7 @@ def plan_rewards(
     remote = []  # the rewards that may call a server
     for reward in llm.rewards:
         name = _name(reward)
-        while name in specs or name == ENV:
+        while name in specs or name == ENV or (name == AGENT and llm.has_agent):
             name += "_"
         if reward == JUDGE:
             specs[name] = Judge.of(llm)
