@@ -69,8 +69,11 @@ async def run(row, endpoint):
         case "block":
             stuck_in_a_tool(row)
         case "hold_gil":
-            Path(row["began"]).touch()
-            ctypes.PyDLL(None).sleep(600)
+            # A deadlock, since the signal that asks for a stack would end a sleep.
+            libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+            libc.pthread_mutex_lock(mutex)
+            libc.creat(bytes(row["began"]), 0o600)
+            libc.pthread_mutex_lock(mutex)
         case "set_key":
             os.environ["AGENT_KEY"] = endpoint.api_key
     return row.get("result", os.getpid())

@@ -90,12 +90,14 @@ async def agents_sdk(row, endpoint):
     agent = agents.Agent(
         name="Adder",
         instructions="Add.",
-        model=agents.OpenAIResponsesModel(endpoint.model, client),
+        model=endpoint.model,
         tools=[agents.function_tool(add)],
     )
-    result = await agents.Runner.run(agent, row["prompt"])
+    config = agents.RunConfig(model_provider=agents.MultiProvider(openai_client=client))
+    result = await agents.Runner.run(agent, row["prompt"], run_config=config)
     question = {"role": "user", "content": "Are you sure?"}
-    return (await agents.Runner.run(agent, [*result.to_input_list(), question])).final_output
+    history = [*result.to_input_list(), question]
+    return (await agents.Runner.run(agent, history, run_config=config)).final_output
 
 
 def langchain_agent(row, endpoint):

@@ -48,7 +48,7 @@ def failed_rewards(groups: Sequence[Group]) -> Failure:
             fix = "see that the server is running, and then resume the run"
     if any(isinstance(t.scores.get(AGENT), Cause) for t in example.payload or ()):
         culprit = "the agent"
-        fix = "fix it, so that it returns whatever the model writes, and after a refused request"
+        fix = "correct the agent; an episode counts only if it calls the model and then returns"
         if example.error and example.error.type == "TimeoutError":
             fix = "make it return sooner, or raise the setting that is named"
     elif example.error and example.error.message.startswith("llm.advantage"):
@@ -60,7 +60,8 @@ def failed_rewards(groups: Sequence[Group]) -> Failure:
     elif example.error and example.error.type == "TimeoutError":
         fix = "make it faster, or raise rollout.call_timeout_s"
     summary = f"{culprit} failed for {len(failed)} of the last {len(groups)} groups"
-    evidence = _quote(example, example.rewards.index(None) if None in example.rewards else 0)
+    index = example.rewards.index(None) if None in example.rewards else 0
+    evidence = _quote(example, index) if example.record["lengths"][index] else None
     return Failure("reward", summary, cause=example.error, evidence=evidence, fix=fix)
 
 

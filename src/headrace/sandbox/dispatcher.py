@@ -10,6 +10,7 @@ while a job blocks the loop. The `loop-monitor` thread notices such a job.
 import asyncio
 import concurrent
 import contextvars
+import gc
 import mmap
 import struct
 import sys
@@ -171,11 +172,12 @@ class JobDispatcher:
             with ignoring(SystemExit, KeyboardInterrupt, because="its task has the error too"):
                 self._loop.run_forever()
         monitor.join()
-        for task in (tasks := asyncio.all_tasks(self._loop)):
+        for task in asyncio.all_tasks(self._loop):
             task.cancel()
-        if tasks:
-            self._loop.call_later(_TICK_S, self._loop.stop)
-            self._loop.run_forever()
+        # An SDK's client that was left open closes itself when it is collected, and needs its loop.
+        self._loop.call_soon(gc.collect)
+        self._loop.call_soon(self._loop.call_later, _TICK_S, self._loop.stop)
+        self._loop.run_forever()
         self._loop.close()
 
     def close(self) -> None:

@@ -21,7 +21,7 @@ from headrace.llm.agents.command import PYTHONS
 from headrace.llm.agents.global_keys import KeyInGlobal
 from headrace.llm.agents.plan import AgentPlan
 from headrace.llm.agents.results import without_key
-from headrace.llm.agents.types import Endpoint
+from headrace.llm.agents.types import MODEL, Endpoint
 from headrace.llm.dry_run import Schemas
 from headrace.llm.endpoint.server import EndpointServer
 from headrace.llm.endpoint.types import ChatReply, ChatRequest, RequestError
@@ -36,7 +36,6 @@ _FIRST_CALL_S = 8  # a program has yet to import its SDK
 _WAIT_S = 2
 _POLL_S = 0.01
 _MOST_CALLS = 4
-_MODEL = "headrace"
 _NO_PACKAGE = re.compile(r"ModuleNotFoundError|ImportError|No module named|Cannot find module")
 _NO_FILE = re.compile(r"FileNotFoundError|No such file|SyntaxError|exited with status 12[67]\b")
 _SKIP = "if only this episode is at fault, set checks.skip=agent"
@@ -50,7 +49,7 @@ class _Episode:
         self.requests: list[ChatRequest] = []
         self.release = threading.Event()
         self._key = server.open(self)
-        self.call = Call((row, Endpoint(server.base_url, self._key, _MODEL)))
+        self.call = Call((row, Endpoint(server.base_url_for(self._key), self._key, MODEL)))
 
     async def reply(self, request: ChatRequest) -> ChatReply:
         self.requests.append(request)
@@ -88,7 +87,7 @@ def try_agent(
             return loads
         if row is None:
             return loads
-        server = stack.enter_context(closing(EndpointServer(_MODEL)))
+        server = stack.enter_context(closing(EndpointServer(MODEL)))
         first, second = _Episode(server, row), _Episode(server, row)
         start(first.call)
         _wait_for(lambda: first.requests or first.call.result.done(), _FIRST_CALL_S)
@@ -102,7 +101,7 @@ def try_agent(
         check = _outcome(plan, first, cause)
         tools = next((request.tools for request in first.requests if request.tools), [])
     if sharing and check.status != "fail":
-        check = Check("agent", "warn", f"it {sharing}", global_keys.FIX)
+        check = Check("agent", "warn", f"the agent {sharing}", global_keys.FIX)
     return check, plan, tools
 
 
@@ -158,7 +157,7 @@ def _outcome(plan: AgentPlan, episode: _Episode, cause: Cause | None) -> Check:
     calls = len(episode.requests)
     if cause and calls <= _MOST_CALLS:
         when = "after a made-up reply" if calls else "before it called the model"
-        found = f"it failed {when}: {cause}{their_place(cause)}"
+        found = f"the agent failed {when}: {cause}{their_place(cause)}"
         if _NO_PACKAGE.search(str(cause)):
             fix = "install what it imports"
             if plan.command and plan.command[0] in PYTHONS:
@@ -172,7 +171,7 @@ def _outcome(plan: AgentPlan, episode: _Episode, cause: Cause | None) -> Check:
         return Check("agent", "ok", f"it made {plural(calls, 'call')} in a made-up episode")
     if episode.call.result.done():
         fix = "give its client the endpoint's base_url and api_key"
-        return Check("agent", "warn", "it returned without calling the model", fix)
+        return Check("agent", "warn", "the agent returned without calling the model", fix)
     return Check("agent", "ok", f"it loads, and had not called the model after {_FIRST_CALL_S} s")
 
 

@@ -1,6 +1,7 @@
 """Finding an episode's key in a global, where other episodes of its process would use it."""
 
 import os
+import re
 import sys
 from collections.abc import Collection
 from types import FunctionType, ModuleType
@@ -13,6 +14,9 @@ FIX = (
     "to run hundreds at once, build a client in each episode and pass it to what uses it; with "
     "OpenAI's Agents SDK, that is model=OpenAIResponsesModel(endpoint.model, client)"
 )
+_DEPTH = 4  # as in agent.model.client.api_key, with one to spare
+_MOST_FIELDS = 200  # a larger dict is data
+_KEY_FIELD = re.compile("key|token|auth|secret", re.IGNORECASE)
 
 
 class KeyInGlobal(NamedTuple):
@@ -32,17 +36,28 @@ def in_environment(keys: Collection[str]) -> str | None:
 
 
 def in_modules(keys: Collection[str]) -> str | None:
-    """Search each module's variables, and their attributes or items. This is not quick."""
+    """Search each module's variables, and what they hold. This is not quick."""
     for module_name, module in list(sys.modules.items()):
+        is_theirs = module_name.startswith("headrace_")
         for name, value in _items(module):
-            is_code = type(value) in (FunctionType, ModuleType) or str(name).startswith("__")
-            parts = [value, *(part for _, part in ([] if is_code else _items(value)))]
-            if any(type(part) is str and part in keys for part in parts):
+            if not str(name).startswith("__") and _holds(value, keys, _DEPTH if is_theirs else 1):
                 if module_name.startswith("agents."):
                     return "the Agents SDK's default client"
-                is_theirs = module_name.startswith("headrace_")
                 return f"the global `{name}`" if is_theirs else f"{module_name}.{name}"
     return None
+
+
+def _holds(value: Any, keys: Collection[str], depth: int) -> bool:
+    """Whether a value is a key, or has one where a client would: in a field named for it."""
+    if type(value) is str:
+        return value in keys
+    if not depth or type(value) in (FunctionType, ModuleType) or issubclass(type(value), type):
+        return False
+    return any(
+        _holds(part, keys, depth - 1)
+        for name, part in _items(value)[:_MOST_FIELDS]
+        if type(part) is not str or _KEY_FIELD.search(str(name))
+    )
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:

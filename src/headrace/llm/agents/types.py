@@ -9,6 +9,8 @@ from headrace.llm.types import RewardResult
 
 AGENT = "agent"
 """The name of the reward that an agent returns."""
+MODEL = "headrace"
+"""The model's name for an agent. Frameworks would take `OWNER/` in a real one for a provider."""
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,8 @@ class Application:
             ("GET", "/models/{name:path}"): self._get_model,
         }
         routes = [
-            Route(prefix + path, partial(self._serve, handler), methods=[method])
+            Route(root + prefix + path, partial(self._serve, handler), methods=[method])
+            for root in ("/episodes/{episode}", "")
             for prefix in _PREFIXES
             for (method, path), handler in self._handlers.items()
         ]
@@ -67,7 +68,10 @@ class Application:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         bearer = token.strip() if scheme.lower() == "bearer" else ""
         keys = request.headers.get("x-api-key", ""), bearer
-        account = account_for(self._accounts, keys)
+        find_account = partial(
+            account_for, self._accounts, keys, request.path_params.get("episode")
+        )
+        account = find_account()
         if account is self._accounts.get(None):
             refuse_web_pages(request.headers.get("host"), request.headers.get("origin"))
         task = asyncio.ensure_future(handler(request, account))
@@ -77,7 +81,7 @@ class Application:
         finally:
             account.in_flight.remove(task)
         if task.cancelled():
-            account_for(self._accounts, keys)  # raises if the key has been revoked
+            find_account()  # raises if the key has been revoked
             raise RequestError("The request was cancelled before it had a reply.", status=503)
         return task.result()
 

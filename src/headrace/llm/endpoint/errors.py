@@ -5,6 +5,8 @@ from starlette.responses import Response
 from headrace.llm.endpoint.types import ContextLengthError, RequestError
 from headrace.llm.endpoint.wire import Json, json_response, new_id
 
+NO_THREADS = "thread_unsupported_request"
+"""With this code, Anthropic's tool runner goes on without a thread on the server."""
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -44,5 +46,7 @@ def _anthropic(error: RequestError) -> Json:
     if isinstance(error, ContextLengthError):
         message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum ({error})"
     usual = "api_error" if error.status >= 500 else "invalid_request_error"
-    details = {"type": _ANTHROPIC_TYPES.get(error.status, usual), "message": message}
-    return {"type": "error", "error": details, "request_id": new_id("req_")}
+    body: Json = {"type": _ANTHROPIC_TYPES.get(error.status, usual), "message": message}
+    if error.code == NO_THREADS:
+        body["details"] = {"error_code": NO_THREADS}
+    return {"type": "error", "error": body, "request_id": new_id("req_")}

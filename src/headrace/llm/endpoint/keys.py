@@ -1,6 +1,7 @@
 """API keys, and what each gives access to."""
 
 import asyncio
+import hashlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -33,10 +34,15 @@ Accounts = dict[str | None, Account]
 """The account under None, if there is one, takes requests with any other key or with none."""
 
 
-def account_for(accounts: Accounts, keys: Iterable[str]) -> Account:
+def episode_of(key: str) -> str:
+    """The part of a URL that belongs to this key. The key cannot be found from it."""
+    return hashlib.sha256(key.encode()).hexdigest()[:12]
+
+
+def account_for(accounts: Accounts, keys: Iterable[str], episode: str | None) -> Account:
     """The account of the first valid key. An SDK may send a second key from the environment."""
     given = list(filter(None, keys))
-    for key in (*given, None):
+    for key in (*(key for key in given if episode in (None, episode_of(key))), None):
         if account := accounts.get(key):
             return account
     message = (

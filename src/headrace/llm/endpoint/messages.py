@@ -6,6 +6,7 @@ from dataclasses import replace
 from starlette.responses import Response
 
 from headrace.llm.endpoint import params
+from headrace.llm.endpoint.errors import NO_THREADS
 from headrace.llm.endpoint.fields import Fields, invalid, unsupported
 from headrace.llm.endpoint.types import ChatReply, ChatRequest
 from headrace.llm.endpoint.wire import ApiCall, Json, event_stream, json_response, new_id
@@ -46,6 +47,8 @@ async def create(call: ApiCall) -> Response:
 
 
 def _request(body: Fields) -> ChatRequest:
+    if body.raw("thread"):
+        raise invalid("thread", "is not supported: send the whole conversation", NO_THREADS)
     output = body.child("output_config")
     output.refuse_rest(["effort"], {"format": params.NO_FORMAT})
     if any(e.raw("keep") != "all" for e in body.child("context_management").children("edits")):

@@ -9,7 +9,7 @@ import secrets
 import socket
 import threading
 
-from headrace.llm.endpoint.keys import Account, Accounts
+from headrace.llm.endpoint.keys import Account, Accounts, episode_of
 from headrace.llm.endpoint.types import Session
 
 MAX_BODY_BYTES = 8 << 20
@@ -56,6 +56,10 @@ class EndpointServer:
         key = key or f"sk-headrace-{secrets.token_hex(24)}"
         self._replace(key, Account(session))
         return key
+
+    def base_url_for(self, key: str) -> str:
+        """A base URL at which every other key is refused."""
+        return f"{self.base_url.removesuffix('/v1')}/episodes/{episode_of(key)}/v1"
 
     def open_to_all(self, session: Session) -> None:
         """Send the session every request that no other key claims, even one with no key."""

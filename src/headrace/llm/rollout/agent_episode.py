@@ -13,7 +13,7 @@ from headrace.llm.agents.completer import Completer, Exchange
 from headrace.llm.agents.plan import AgentPlan
 from headrace.llm.agents.processes import Agents
 from headrace.llm.agents.session import EpisodeSession
-from headrace.llm.agents.types import AGENT, AgentResult, Endpoint, RunningAgent
+from headrace.llm.agents.types import AGENT, MODEL, AgentResult, Endpoint, RunningAgent
 from headrace.llm.data.chat import Chat
 from headrace.llm.endpoint.server import EndpointServer
 from headrace.llm.endpoint.types import ChatRequest
@@ -52,7 +52,7 @@ class AgentEpisodes:
         self._has_rewards, self._timeout_s = has_rewards, rollout.call_timeout_s
         self._warn_s, self._noted = warn_s, set[str]()
         self._agents = Agents(plan, rollout.reward_processes, rollout.call_timeout_s, warn_s)
-        self._server = EndpointServer(llm.model)
+        self._server = EndpointServer(MODEL)
         self._sessions: set[EpisodeSession] = set()
 
     @property
@@ -101,7 +101,7 @@ class AgentEpisodes:
             completer, defaults, self._llm.max_turns, self._loop.start, on_request
         )
         key = self._server.open(session)
-        endpoint = Endpoint(self._server.base_url, key, self._llm.model)
+        endpoint = Endpoint(self._server.base_url_for(key), key, MODEL)
         self._sessions.add(session)
         agent = None
         try:
@@ -146,25 +146,27 @@ class AgentEpisodes:
 
     def _checked(self, result: AgentResult, session: EpisodeSession) -> AgentResult:
         """The agent's result, or why the episode cannot be trained on."""
-        exchanges, refusal = session.exchanges, session.refusal
-        refused = refusal and f"its last request was refused: {refusal}"
         if isinstance(result, Cause):
-            hint = "" if refusal in result.message else refused
-            if (
-                not refusal
-                and exchanges
-                and (last := exchanges[-1].reply).finish_reason == "length"
-            ):
-                limit = f"llm.max_new_tokens={self._llm.max_new_tokens}"
-                hint = f"its last reply was cut off at {last.completion_tokens} tokens ({limit})"
-            return replace(result, message="; ".join(filter(None, [result.message, hint])))
-        if not exchanges:
-            fix = refused or "give its client the endpoint's base_url and api_key"
-            return Cause("RuntimeError", f"the agent never called the model; {fix}")
+            return replace(result, message=result.message + self._circumstance(result, session))
+        if not session.exchanges:
+            fix = "give its client the endpoint's base_url and api_key"
+            why = f"its last request was refused: {session.refusal}" if session.refusal else fix
+            return Cause("RuntimeError", f"the agent never called the model; {why}")
         if not (self._has_rewards or isinstance(result, RewardResult)):
             fix = "return a number, or set llm.reward to score its answer"
             return Cause("ValueError", f"the agent returned {excerpt(result)}; {fix}")
         return result
+
+    def _circumstance(self, cause: Cause, session: EpisodeSession) -> str:
+        """What else the user should know about a failure, to add to its message."""
+        if self._llm.agent and not cause.traceback and cause.type == "SystemExit":
+            return "; what it printed is in its worker's log, in the run's logs folder"
+        if refusal := session.refusal:
+            return "" if refusal in cause.message else f"; its last request was refused: {refusal}"
+        last = [exchange.reply for exchange in session.exchanges[-1:]]
+        if cause.type != "TimeoutError" and last and last[0].finish_reason == "length":
+            return f" (after a reply that was cut off at {last[0].completion_tokens} tokens)"
+        return ""
 
     def _note_changes(self, group: OpenGroup, request: ChatRequest) -> None:
         """Say what the run adds to the agent's requests, or changes in them."""
@@ -192,10 +194,10 @@ class AgentEpisodes:
 
 
 def _failure_note(cause: Cause) -> dict[str, str]:
-    """An incident for a failed episode. Its kinds are apart, so that each is shown once."""
-    kind = {"TimeoutError": "agent_timeout", "SystemExit": "agent_exit"}.get(cause.type)
+    """An incident for a failed episode. Each type of error is shown once for each place."""
+    kind = "/".join(filter(None, ["agent_failed", cause.type, cause.place]))
     message = f"an episode is not scored, as its agent failed: {cause}\n{cause.traceback or ''}"
-    return {kind or "agent_error": message.rstrip()}
+    return {kind: message.rstrip()}
 
 
 def _record(trajectory: Trajectory, exchanges: list[Exchange]) -> None:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from headrace.log import logger
+
 
 @contextmanager
 def outside_any_loop() -> Iterator[None]:
@@ -54,7 +56,7 @@ class SteppedLoop(asyncio.SelectorEventLoop):
         super().__init__(self._idle_selector)
         self._deferred: deque[tuple[asyncio.Future[Any], Callable[[], Any]]] = deque()
         self._errors: list[BaseException | None] = []
-        self.set_exception_handler(lambda _, context: self._errors.append(context.get("exception")))
+        self.set_exception_handler(self._on_error)
 
     def start(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Create a task. If it fails, `poll` raises its error."""
@@ -94,6 +96,13 @@ class SteppedLoop(asyncio.SelectorEventLoop):
             self.run_forever()
         if error := next(filter(None, self._errors), None):
             raise error
+
+    def _on_error(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        # When it is collected, an SDK's client starts a task on whichever loop is running.
+        if "future" in context:
+            logger.debug(f"a task that nothing awaits has failed: {context}")
+        else:
+            self._errors.append(context.get("exception"))
 
     def close(self) -> None:
         """Drop the unfinished tasks without resuming them, since one may have been interrupted."""

@@ -33,12 +33,13 @@ class GroupRecorder:
 
     def record(self, group: list[Trajectory], errors: list[Cause | None]) -> dict[str, Any]:
         """Return the group's fields. `errors` has the cause for each episode with no reward."""
-        names, prompt = self._spec.reward_names, group[0].messages[group[0].prompt_messages - 1]
+        names, asked = self._spec.reward_names, (t.messages[t.prompt_messages - 1] for t in group)
+        prompts = [valid_text(shorten(shown(message), _PROMPT_CHARACTERS)) for message in asked]
         results = [_results(trajectory, names) for trajectory in group]
         if self._spec.agent and not any(AGENT in given for given in results):
             names = names[1:]  # the agent returned its answers, and no reward
         record: dict[str, Any] = {
-            "prompt": valid_text(shorten(shown(prompt), _PROMPT_CHARACTERS)),
+            "prompt": prompts[0],
             "completions": [trajectory.last_text for trajectory in group],
             "finish_reasons": [trajectory.finish_reason for trajectory in group],
             "lengths": [trajectory.length for trajectory in group],
@@ -58,6 +59,8 @@ class GroupRecorder:
             record["reward_numbers"] = numbers
         if self._spec.has_turns:
             record["messages"] = [_messages(trajectory) for trajectory in group]
+        if len(set(prompts)) > 1:
+            record["prompts"] = prompts
         if any(trajectory.side_calls for trajectory in group):
             record["side_calls"] = [
                 [list(map(_excerpt, call)) for call in t.side_calls] for t in group

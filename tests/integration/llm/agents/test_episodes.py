@@ -3,6 +3,7 @@
 import threading
 import time
 
+import httpx
 import openai
 import pytest
 
@@ -10,6 +11,7 @@ import sdk_agents
 import templates
 from headrace.core import clock
 from headrace.diagnose.failure import Cause
+from headrace.llm.types import RewardResult
 from scripted_model import Model
 
 BROKEN = '<tool_call>\n{"name": "add", "arguments": {"a": 1,\n</tool_call>'
@@ -49,7 +51,7 @@ def test_a_failure_is_reported_with_the_agents_own_traceback():
 
     model = Model("hello")
     assert model.play(careless).scores["agent"].type == "ValueError"
-    assert "in careless" in model.group.incidents["agent_error"]
+    assert "in careless" in "".join(model.group.incidents.values())
 
 
 def test_a_full_context_raises_the_sdks_error_and_the_agent_may_recover():
@@ -102,28 +104,52 @@ def test_waiting_for_the_model_is_no_hang_and_is_not_the_agents_time(monkeypatch
     assert own < 600 < waited
 
 
-def test_a_key_reaches_only_its_own_episode_and_dies_with_it():
-    keys, started = [], threading.Barrier(2)
+def test_another_episodes_key_a_dead_key_and_no_key_are_refused():
+    endpoints, both = [], threading.Barrier(2)
+
+    def status(endpoint, key):
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        return httpx.get(f"{endpoint.base_url}/models", headers=headers).status_code
 
     def agent(row, endpoint):
-        keys.append(endpoint.api_key)
-        ask(endpoint, endpoint.api_key[-8:])
-        if started.wait() == 0:
-            return 1
-        (other,) = set(keys) - {endpoint.api_key}
-        client = openai.OpenAI(base_url=endpoint.base_url, api_key=other)
-        with pytest.raises(openai.AuthenticationError):  # noqa: PT012
-            while client.models.list():
+        endpoints.append(endpoint)
+        ask(endpoint)
+        both.wait()
+        (other,) = set(endpoints) - {endpoint}
+        keys = endpoint.api_key, other.api_key, None
+        assert [status(endpoint, key) for key in keys] == [200, 401, 401]
+        if both.wait():  # one of the two waits for the other to end
+            while (dead := status(other, other.api_key)) == 200:
                 time.sleep(0.01)
-        with pytest.raises(openai.AuthenticationError):
-            ask(endpoint, key=other)
+            assert dead == 401
         return 1
 
     model = Model("hello")
     model.play(agent, episodes=2)
-    assert [episode.scores["agent"].score for episode in model.episodes] == [1, 1]
-    assert {e.messages[0]["content"] for e in model.episodes} == {key[-8:] for key in keys}
-    assert [len(episode.turns) for episode in model.episodes] == [1, 1]
+    assert [episode.scores["agent"] for episode in model.episodes] == [RewardResult(1)] * 2
+
+
+def test_anthropics_tool_runner_needs_no_change():
+    import anthropic
+
+    @anthropic.beta_tool
+    def add(a: int, b: int) -> str:
+        """Adds two numbers."""
+        return str(a + b)
+
+    def agent(row, endpoint):
+        client = anthropic.Anthropic(base_url=endpoint.base_url, api_key=endpoint.api_key)
+        runner = client.beta.messages.tool_runner(
+            model=endpoint.model,
+            max_tokens=1024,
+            tools=[add],
+            messages=[{"role": "user", "content": "1+2?"}],
+        )
+        return runner.until_done().content[0].text == "It is 3."
+
+    episode = Model(CALL, "It is 3.").play(agent)
+    assert episode.scores["agent"] == RewardResult(1)
+    assert [message["content"] for message in episode.messages] == ["1+2?", "", "3", "It is 3."]
 
 
 def test_a_malformed_call_gets_an_error_and_one_more_try():
