@@ -75,6 +75,11 @@ class _Parent:
 _parent: _Parent | None = None  # set only in a child process
 
 
+def in_child() -> bool:
+    """Whether this is a sandbox process, and not one that belongs to the user or to a worker."""
+    return _parent is not None
+
+
 @contextmanager
 def giving_up(seconds: float, answer: object) -> Iterator[None]:
     """Make `run_once` return `answer` if its work has not ended `seconds` after the block begins.

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from headrace.llm import limits
+from headrace.llm.agents.certificates import defer_certificates
 from headrace.llm.agents.command import CommandAgent
 from headrace.llm.agents.function import FunctionAgent
-from headrace.sandbox.child import Service
+from headrace.sandbox.child import Service, in_child
 from headrace.sandbox.user_code import Spec, serialize
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ class AgentPlan:
 
     def load(self) -> FunctionAgent | CommandAgent:
         if self.function:
+            if in_child():
+                defer_certificates()
             return FunctionAgent(
                 self.function, self.longest_answer, shares_process=self.shares_process
             )
