@@ -23,6 +23,7 @@ from headrace.llm.agents.plan import AgentPlan
 from headrace.llm.agents.results import without_key
 from headrace.llm.agents.types import MODEL, Endpoint
 from headrace.llm.dry_run import Schemas
+from headrace.llm.endpoint.keys import INVALID_KEY
 from headrace.llm.endpoint.server import EndpointServer
 from headrace.llm.endpoint.types import ChatReply, ChatRequest, RequestError
 from headrace.llm.types import Row
@@ -39,7 +40,7 @@ _MOST_CALLS = 4
 _NO_PACKAGE = re.compile(r"ModuleNotFoundError|ImportError|No module named|Cannot find module")
 _NO_FILE = re.compile(r"FileNotFoundError|No such file|SyntaxError|exited with status 12[67]\b")
 _SKIP = "if only this episode is at fault, set checks.skip=agent"
-_STALE_KEY = "goes on using its first episode's key, so each episode needs a new process"
+_STALE_KEY = "goes on using its first episode's key or URL, so each episode needs a new process"
 
 
 class _Episode:
@@ -69,6 +70,16 @@ class _Episode:
         return without_key(result, self._key) if isinstance(result, Cause) else None
 
 
+class _Mismatches:
+    """A `Session` that counts and refuses the requests whose key and URL are not one episode's."""
+
+    count = 0
+
+    async def reply(self, request: ChatRequest) -> ChatReply:
+        self.count += 1
+        raise RequestError(INVALID_KEY, status=401, code="invalid_api_key")
+
+
 def try_agent(
     plan: AgentPlan, row: Row | None, timeout_s: float
 ) -> tuple[Check, AgentPlan, Schemas]:
@@ -92,7 +103,7 @@ def try_agent(
         start(first.call)
         _wait_for(lambda: first.requests or first.call.result.done(), _FIRST_CALL_S)
         if first.requests and plan.function:
-            plan, sharing = _try_sharing(plan, start, first, second)
+            plan, sharing = _try_sharing(plan, start, first, second, server)
         else:
             first.release.set()
             _wait_for(first.call.result.done, _WAIT_S if first.requests else 0)
@@ -129,24 +140,29 @@ def _load(
 
 
 def _try_sharing(
-    plan: AgentPlan, start: Callable[[Call], None], first: _Episode, second: _Episode
+    plan: AgentPlan,
+    start: Callable[[Call], None],
+    first: _Episode,
+    second: _Episode,
+    server: EndpointServer,
 ) -> tuple[AgentPlan, str | None]:
     """Run a second episode while the first waits for a reply, and see whose key each uses."""
+    server.open_to_all(mismatches := _Mismatches())
     second.release.set()
-    calls_of_first = len(first.requests)
+    elsewhere = len(first.requests)
     start(second.call)
     # An agent that blocks its event loop lets the second begin only after the first has ended.
     if not _wait_for(lambda: second.call.began, _WAIT_S / 2):
         first.release.set()
         _wait_for(first.call.result.done, _WAIT_S)
     has_ended = _wait_for(second.call.result.done, _WAIT_S)
-    if has_ended and not second.requests and len(first.requests) > calls_of_first:
+    if has_ended and not second.requests and len(first.requests) + mismatches.count > elsewhere:
         return replace(plan, shares_process=False, reuses_process=False), _STALE_KEY
-    calls_of_second = len(second.requests)
+    elsewhere = len(second.requests) + mismatches.count
     first.release.set()
     _wait_for(first.call.result.done, _WAIT_S)
     found = [one.answer.where for one in (first, second) if isinstance(one.answer, KeyInGlobal)]
-    if has_ended and len(second.requests) > calls_of_second:
+    if has_ended and len(second.requests) + mismatches.count > elsewhere:
         found.append("a global")
     if found:
         return replace(plan, shares_process=False), global_keys.described(found[0])

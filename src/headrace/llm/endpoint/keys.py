@@ -13,6 +13,11 @@ from headrace.llm.endpoint.types import RequestError, Session
 STORED_BYTES = 8 << 20
 """The Responses API's stored conversations, for each key."""
 _IDEMPOTENCY_KEY_BYTES = 64 << 10
+INVALID_KEY = (
+    "The API key is not valid. An episode's key works only at the base URL that came with it, "
+    "and only until that episode ends."
+)
+_NO_KEY = "No API key was given. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
 _LOOPBACK = re.compile(r"(https?://)?(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
@@ -45,13 +50,7 @@ def account_for(accounts: Accounts, keys: Iterable[str], episode: str | None) ->
     for key in (*(key for key in given if episode in (None, episode_of(key))), None):
         if account := accounts.get(key):
             return account
-    message = (
-        "The API key is not valid. An episode's key works only at the base URL that came with it, "
-        "and only until that episode ends."
-        if given
-        else "No API key was given. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
-    )
-    raise RequestError(message, status=401, code="invalid_api_key")
+    raise RequestError(INVALID_KEY if given else _NO_KEY, status=401, code="invalid_api_key")
 
 
 def refuse_web_pages(host: str | None, origin: str | None) -> None:

@@ -11,6 +11,7 @@ from headrace.llm.agents.plan import AgentPlan
 
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
 SETTINGS = {"client": {}}
+SEEN = []
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +50,28 @@ def sets_a_nested_global(row, endpoint):
     SETTINGS["client"]["key"] = endpoint.api_key
     ask(endpoint)
     return ask(endpoint, SETTINGS["client"]["key"])
+
+
+def sets_a_key_where_no_search_looks(row, endpoint):
+    SEEN.append(endpoint)
+    ask(endpoint)
+    return ask(endpoint, SEEN[-1].api_key)
+
+
+def sets_an_endpoint_where_no_search_looks(row, endpoint):
+    SEEN.append(endpoint)
+    ask(endpoint)
+    return ask(SEEN[-1])
+
+
+def keeps_the_first_endpoint(row, endpoint):
+    SEEN.append(endpoint)
+    return ask(SEEN[0])
+
+
+def keeps_the_first_url(row, endpoint):
+    SEEN.append(endpoint)
+    return ask(SEEN[0], endpoint.api_key)
 
 
 def keeps_the_first_key(row, endpoint):
@@ -91,9 +114,13 @@ def test_only_a_certain_failure_stops_the_run(name, status, said):
     ("name", "said", "reuses"),
     [
         ("sets_a_variable", "os.environ['OPENAI_API_KEY']", True),
-        ("sets_a_nested_global", "in a global", True),
+        ("sets_a_nested_global", "in the global `SETTINGS`", True),
+        ("sets_a_key_where_no_search_looks", "in a global", True),
+        ("sets_an_endpoint_where_no_search_looks", "in a global", True),
         ("sets_the_default_client", "the Agents SDK's default client", True),
-        ("keeps_the_first_key", "first episode's key", False),
+        ("keeps_the_first_key", "first episode's key or URL", False),
+        ("keeps_the_first_url", "first episode's key or URL", False),
+        ("keeps_the_first_endpoint", "first episode's key or URL", False),
     ],
 )
 def test_a_key_in_a_global_gives_each_episode_a_process(name, said, reuses):
