@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import json
 import os
 import sys
 import time
@@ -59,7 +60,10 @@ async def run(row, endpoint):
         case "exit":
             await asyncio.gather(exits())
         case "os_exit":
+            print("x" * 100_000, f"the licence of {endpoint.api_key} ran out", sep="\n")
             os._exit(4)
+        case "library":
+            json.loads("no JSON")
         case "segfault":
             ctypes.string_at(0)
         case "await":

@@ -12,6 +12,7 @@ from headrace.diagnose.redact import printable, redact
 FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+),? in (?P<function>\S+)')
 Outcome = Literal["failed", "stuck", "stopped", "none"]
 _OUTCOME_OF_KIND: dict[str, Outcome] = {"hang": "stuck", "none": "none"}
+_LIBRARY = re.compile(r"(?:site|dist)-packages|[/\\](?:python3\.\d+t?|Lib)[/\\]|^<")
 _NOT_CERTAIN = "this is what the evidence points to, but it may not be the root cause"
 _LONGEST_TEXT = 20_000
 _LONGEST_SHOWN = 2_500
@@ -51,10 +52,19 @@ class Cause:
     @property
     def place(self) -> str | None:
         """The innermost frame, as `file:line function`."""
-        if not (frames := FRAME.findall(self.traceback or "")):
-            return None
+        return next((short_frame(*frame) for frame in self._innermost_first()), None)
+
+    @property
+    def place_and_caller(self) -> str | None:
+        """`place`, and if that is in a library, the frame of the user's code that called it."""
+        theirs = (frame for frame in self._innermost_first() if not _LIBRARY.search(frame[0]))
+        caller = next((short_frame(*frame) for frame in theirs), self.place)
+        return self.place if caller == self.place else f"{self.place}, called from {caller}"
+
+    def _innermost_first(self) -> list[tuple[str, str, str]]:
+        frames = FRAME.findall(self.traceback or "")
         # The fault handler lists frames in the opposite order to a traceback.
-        return short_frame(*frames[0 if "recent call first" in (self.traceback or "") else -1])
+        return frames if "recent call first" in (self.traceback or "") else frames[::-1]
 
 
 @dataclass(frozen=True)
@@ -107,10 +117,12 @@ class Failure:
         return cls(**known)
 
     def __str__(self) -> str:
+        cause = self.cause
+        place = cause and (cause.place_and_caller if self.kind == "reward" else cause.place)
         rows = {
             "cause": self.cause
             or (self.kind == "unknown" and self.outcome != "none" and "unknown"),
-            "in": ", ".join(filter(None, [self.process, self.cause.place if self.cause else None])),
+            "in": ", ".join(filter(None, [self.process, place])),
             "seen": self.evidence,
             "fix": self.fix,
             "note": self.cause and self.kind != "unknown" and not self.certain and _NOT_CERTAIN,

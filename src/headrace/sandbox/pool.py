@@ -35,6 +35,7 @@ from headrace.sandbox.child import Service, pickled_calls
 from headrace.sandbox.code_upload import CodeBundle, current_bundle
 from headrace.sandbox.dispatcher import JOB_ID, Order, Report
 from headrace.sandbox.snapshot import own_path
+from headrace.sandbox.stderr import StderrTail, with_stderr
 from headrace.watchdog import heartbeat, stacks
 from headrace.watchdog.state import Deadline
 
@@ -56,6 +57,7 @@ class Subprocess:
 
     It answers one `call` at a time, or if it was loaded as `concurrent`, takes orders by `send`.
     A `preflight` child runs alone and unseen: its output is discarded, and breakpoints do nothing.
+    With `quotes_stderr`, the cause of its death has the end of what it printed.
     """
 
     def __init__(
@@ -65,10 +67,13 @@ class Subprocess:
         warn_s: float,
         preflight: bool = False,
         env: dict[str, str] | None = None,
+        *,
+        quotes_stderr: bool = False,
     ) -> None:
         self._service, self._timeout_s, self._warn_s = service, timeout_s, warn_s
         self._fallback: bytes | None = None
         self._stuck_in: str | None = None
+        self._was_killed = False
         # Two files, since a warning may ask for a stack just as the child writes its last one.
         self._folder = Path(tempfile.mkdtemp(prefix="headrace-sandbox-"))
         self.stack_file, self._last_stack = self._folder / "requested", self._folder / "last"
@@ -80,11 +85,13 @@ class Subprocess:
             [sys.executable, "-u", "-P", "-m", "headrace.sandbox.child"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL if preflight else None,
+            stderr=subprocess.PIPE if quotes_stderr else subprocess.DEVNULL if preflight else None,
             start_new_session=True,  # a signal to the driver's process group is the driver's alone
             env={**os.environ, "PYTHONBREAKPOINT": "0", **(env or {})} if preflight else one_thread,
         )
         self.pid = self._process.pid
+        pipe = self._process.stderr
+        self._stderr = StderrTail(pipe, echo=not preflight) if pipe else None
 
     @property
     def alive(self) -> bool:
@@ -136,12 +143,15 @@ class Subprocess:
 
     def kill(self) -> None:
         if self._process.returncode is None:
+            self._was_killed = True
             kill_session(self._process)
 
     def close(self) -> None:
         self.kill()
         with ignoring(OSError, because="a dead child's pipe cannot be flushed"), self._process:
             self._process.wait()  # Windows cannot remove a file that the process has open
+        if self._stderr:
+            self._stderr.after_exit()  # so that its last lines are shown
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _exchange(
@@ -191,8 +201,12 @@ class Subprocess:
         stack = crashed[0] if crashed else stacks.thread_stack(dump) or self._stuck_in
         process = "its process" if what == "it" else f"{what}'s process"
         if status < 0:
-            return Cause(signal_name(-status), f"{process} was killed", stack)
-        return Cause("SystemExit", f"{process} exited with status {status}", stack)
+            cause = Cause(signal_name(-status), f"{process} was killed", stack)
+        else:
+            cause = Cause("SystemExit", f"{process} exited with status {status}", stack)
+        if self._stderr and not self._was_killed:
+            return with_stderr(cause, self._stderr.after_exit())
+        return cause
 
 
 class ProcessPool:

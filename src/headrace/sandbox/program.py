@@ -11,10 +11,10 @@ import psutil
 
 from headrace.log import ignoring
 from headrace.posix import adopt_orphans, process_group
+from headrace.sandbox.stderr import STDERR_BYTES
 
 _MARK = "HEADRACE_PROGRAM"
 """A variable that says which program a process descends from."""
-_STDERR_BYTES = 8_000
 _DRAIN_S = 1  # for the output that is still in the pipes once the program has ended
 
 
@@ -34,7 +34,7 @@ class ProgramOutput:
 
     def add(self, descriptor: int, data: bytes) -> None:
         if descriptor == 2:
-            self.stderr = (self.stderr + data)[-_STDERR_BYTES:]
+            self.stderr = (self.stderr + data)[-STDERR_BYTES:]
             return
         whole = self.stdout + data
         text = whole.rstrip()

@@ -1,8 +1,9 @@
 """A child process that answers many requests at once. `dispatcher.py` is the child's side.
 
-Threads: each process has three, however many requests it has. One starts the child, which dies
+Threads: each process has four, however many requests it has. One starts the child, which dies
 with it, and reads its reports. One writes to it, so that no caller waits for a full pipe. One
-keeps the time. They share the lock of the process's owner, which also guards every `Call`.
+keeps the time. Those share the lock of the process's owner, which also guards every `Call`. The
+fourth reads the child's stderr.
 """
 
 import contextvars
@@ -137,7 +138,8 @@ class SharedProcess:
 
     def _serve(self) -> None:
         try:
-            child = Subprocess(self._service, self._deadline.limit_s, math.inf, self._preflight)
+            settings = self._service, self._deadline.limit_s, math.inf, self._preflight
+            child = Subprocess(*settings, quotes_stderr=True)
             with closing(child):
                 with self._lock:
                     self._child = child

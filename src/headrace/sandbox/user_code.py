@@ -100,7 +100,7 @@ def as_input_error(what: str) -> Iterator[None]:
 def their_place(cause: Cause) -> str:
     """The cause's file and line, in parentheses, if it arose in the user's code."""
     theirs = cause.place and not any(part in cause.place for part in _OURS)
-    return f" ({cause.place})" if theirs else ""
+    return f" ({cause.place_and_caller})" if theirs else ""
 
 
 def _import_file(path: Path, setting: str) -> ModuleType:

@@ -6,7 +6,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 
-from headrace.diagnose.failure import Cause, shorten
+from headrace.diagnose.failure import Cause
 from headrace.diagnose.signals import signal_name
 from headrace.errors import InputError
 from headrace.llm import limits
@@ -17,13 +17,13 @@ from headrace.llm.types import Row
 from headrace.log import ignoring
 from headrace.sandbox.dispatcher import describe_with
 from headrace.sandbox.program import ProgramOutput, Programs
+from headrace.sandbox.stderr import quoted, with_stderr
 from headrace.sandbox.user_code import frozen_script
 
 PYTHONS = ("python", "python3")
 _OVERRIDING = ("OPENAI_API_BASE", "ANTHROPIC_API_URL", "ANTHROPIC_AUTH_TOKEN")
 """Some clients prefer these to the variables that we set, and would call another server."""
 _BYTES_PER_CHARACTER = 12  # JSON writes an emoji as two escapes
-_LONGEST_LAST_WORDS = 300
 
 
 class CommandAgent:
@@ -52,12 +52,7 @@ class CommandAgent:
             "ANTHROPIC_API_KEY": endpoint.api_key,
         }
         output = ProgramOutput(self._longest_answer * _BYTES_PER_CHARACTER)
-
-        def stderr() -> str | None:
-            text = output.stderr.decode(errors="replace").strip()
-            return f"The end of its stderr:\n{text}" if text else None
-
-        describe_with(stderr)
+        describe_with(lambda: quoted(output.stderr))
         command = [frozen_script(part) for part in self._command]
         stdin = json.dumps(row, default=str).encode() + b"\n"
         try:
@@ -66,7 +61,7 @@ class CommandAgent:
             return Cause(type(error).__name__, f"the agent's program did not start: {error}")
         if not status:
             return self._result(output)
-        return _failure(status, stderr())
+        return with_stderr(_failure(status), output.stderr)
 
     def _result(self, output: ProgramOutput) -> AgentResult:
         if len(output.last_line) > output.longest_line:
@@ -82,12 +77,10 @@ class CommandAgent:
         return as_agent_result(value, self._longest_answer)
 
 
-def _failure(status: int, stderr: str | None) -> Cause:
-    last_words = f": {shorten(stderr.splitlines()[-1], _LONGEST_LAST_WORDS)}" if stderr else ""
+def _failure(status: int) -> Cause:
     if status < 0:
-        return Cause(signal_name(-status), f"the agent's program was killed{last_words}", stderr)
-    message = f"the agent's program exited with status {status}{last_words}"
-    return Cause("SystemExit", message, stderr)
+        return Cause(signal_name(-status), "the agent's program was killed")
+    return Cause("SystemExit", f"the agent's program exited with status {status}")
 
 
 def _why_not_runnable(program: str) -> str:

@@ -159,8 +159,6 @@ class AgentEpisodes:
 
     def _circumstance(self, cause: Cause, session: EpisodeSession) -> str:
         """What else the user should know about a failure, to add to its message."""
-        if self._llm.agent and not cause.traceback and cause.type == "SystemExit":
-            return "; what it printed is in its worker's log, in the run's logs folder"
         if refusal := session.refusal:
             return "" if refusal in cause.message else f"; its last request was refused: {refusal}"
         last = [exchange.reply for exchange in session.exchanges[-1:]]
@@ -195,7 +193,7 @@ class AgentEpisodes:
 
 def _failure_note(cause: Cause) -> dict[str, str]:
     """An incident for a failed episode. Each type of error is shown once for each place."""
-    kind = "/".join(filter(None, ["agent_failed", cause.type, cause.place]))
+    kind = "/".join(filter(None, ["agent_failed", cause.type, cause.place_and_caller]))
     message = f"an episode is not scored, as its agent failed: {cause}\n{cause.traceback or ''}"
     return {kind: message.rstrip()}
 

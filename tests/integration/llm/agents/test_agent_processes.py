@@ -1,11 +1,13 @@
 import asyncio
 import os
+import re
 import threading
 from contextlib import ExitStack, closing
 
 import pytest
 
 from headrace import InputError
+from headrace.diagnose.failure import Failure
 from headrace.llm.agents.plan import AgentPlan
 from headrace.llm.agents.processes import Agents
 from headrace.llm.types import RewardResult
@@ -105,6 +107,22 @@ def test_a_crash_is_named_and_the_others_can_run_alone(child, tmp_path):
     assert result_of(other) == PROCESS_LOST
     first, second = (result_of(child.start({}, an_endpoint(), alone=True)) for _ in range(2))
     assert first.score == second.score  # one process, used twice
+
+
+def test_an_agent_that_ends_its_process_is_quoted_and_its_output_still_shown(agents_of, capfd):
+    cause = result_of(agents_of("running_agents:run", 1).start({"do": "os_exit"}, an_endpoint()))
+    assert cause.message.endswith("exited with status 4: the licence of [redacted] ran out")
+    assert cause.traceback.startswith("The end of its stderr:\nxxx")
+    assert len(cause.traceback) < 8_100
+    assert "x" * 100_000 in capfd.readouterr().err
+
+
+def test_an_error_in_a_library_names_the_agents_own_line(child):
+    cause = result_of(child.start({"do": "library"}, an_endpoint()))
+    shown = str(Failure("reward", "the agent failed", cause=cause))
+    assert re.search(r"decoder.py:\d+ raw_decode, called from \S+running_agents.py:\d+ run", shown)
+    own = result_of(child.start({"do": "raise"}, an_endpoint()))
+    assert own.place_and_caller == own.place
 
 
 def test_a_key_in_the_environment_ends_the_sharing(agents_of, monkeypatch):
