@@ -18,7 +18,7 @@ from real_logs import PROGRESS, crash, logged
 
 JUNK = {
     "ordinary lines": lambda: PROGRESS.encode() * 200_000,
-    "a recurring error": lambda: (logged() + PROGRESS * 20).encode() * 5000,
+    "a recurring error": lambda: (logged() + PROGRESS * 3).encode() * 5000,
     "binary": lambda: random.Random(0).randbytes(12 << 20),
     "one line": lambda: b"x" * (12 << 20),
     "a progress bar": lambda: b"\r 10%|##   | 1/10" * 700_000,
