@@ -8,6 +8,7 @@ only queues calls and answers `status` and `drain`, so it stays responsive while
 import asyncio
 import bisect
 import functools
+import gc
 import os
 import queue
 import socket
@@ -157,6 +158,10 @@ class WorkerActor:
                 # Unpickled here, so that an import error is reported like any other.
                 factory = cloudpickle.loads(pickled_factory)
                 self._process.flush()  # the watchdog needs the settings' secrets before a crash
+                # Each full collection would spend 0.3 s on what torch and transformers imported.
+                # The role is built afterwards, so that all of its memory can still be freed.
+                gc.collect()
+                gc.freeze()
                 self._role = factory()
                 return
             except Exception as error:
