@@ -13,6 +13,7 @@ from headrace.llm.endpoint.keys import Account, Accounts, episode_of
 from headrace.llm.endpoint.types import Session
 
 MAX_BODY_BYTES = 8 << 20
+_MAX_HEADER_BYTES = 64 << 10
 _BACKLOG = 4096
 # Closing an idle connection races with the client's next request, so that is left to the client.
 _KEEP_ALIVE_S = 365 * 24 * 3600
@@ -33,6 +34,8 @@ class EndpointServer:
         config = uvicorn.Config(
             Application(model, self._accounts, max_body_bytes).asgi,
             backlog=_BACKLOG,
+            h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
+            http="h11",  # httptools, which uvicorn prefers if it is installed, has no such limit
             lifespan="off",
             log_config=None,
             proxy_headers=False,

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import signal
+import socket
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
@@ -51,6 +52,13 @@ def test_a_bad_key_is_refused_before_the_body_is_sent(send, server, given):
     status, body = answer(send(server, given, "/v1/messages", **unsent))
     assert (status, body["type"], body["error"]["type"]) == (401, "error", "authentication_error")
     assert answer(send(server, given, "/v1/models", None, "GET"))[0] == 401
+
+
+def test_endless_headers_are_refused(server):
+    url = urlsplit(server.base_url)
+    with socket.create_connection((url.hostname, url.port), timeout=60) as connection:
+        connection.sendall(b"GET /v1/models HTTP/1.1\r\nX-Long: ".ljust(65_537, b"a"))
+        assert connection.recv(12) == b"HTTP/1.1 400"
 
 
 def test_a_key_reaches_only_its_own_session(send, server, own_server, key, session):
