@@ -117,8 +117,9 @@ class Failure:
         return cls(**known)
 
     def __str__(self) -> str:
-        cause = self.cause
-        place = cause and (cause.place_and_caller if self.kind == "reward" else cause.place)
+        place = None
+        if self.cause:
+            place = self.cause.place_and_caller if self.kind == "reward" else self.cause.place
         rows = {
             "cause": self.cause
             or (self.kind == "unknown" and self.outcome != "none" and "unknown"),
