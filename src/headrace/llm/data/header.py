@@ -65,7 +65,7 @@ def header_by_shape(top: list[str], source: str) -> Header:
 
 
 def _untitled(top: list[str], delimiter: str) -> list[Header]:
-    """Return the records in `top`, less the narrow ones that stand above a regular table."""
+    """Return the records in `top`, less the narrow ones around a regular table."""
     reader = csv.reader(top, delimiter=delimiter, skipinitialspace=True)
     records, widths, line = [], [], 1
     with ignoring(csv.Error, because="the records above this one are enough to find the header"):
@@ -77,7 +77,8 @@ def _untitled(top: list[str], delimiter: str) -> list[Header]:
     if not records:
         return []
     usual = statistics.median_high(widths)
-    table = records[next(at for at, width in enumerate(widths) if width >= usual) :]
+    wide = [at for at, width in enumerate(widths) if width >= usual]
+    table = records[wide[0] : wide[-1] + 1]  # a note below a table is refused when it is read
     whole = table[:-1] if len(top) == HEADER_WITHIN else table  # the last record may be cut
     is_regular = len(table) > 1 and len({len(record.cells) for record in whole}) == 1
     return table if is_regular else records

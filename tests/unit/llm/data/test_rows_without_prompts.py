@@ -63,6 +63,12 @@ def test_a_ragged_row_is_refused_and_never_taken_for_the_header(tmp_path):
         read(tmp_path / "a.csv", "city,days\nOslo,2\nRome, Italy,3\nBonn,1\n")
 
 
+@pytest.mark.parametrize(("above", "below"), [("Trips", "Exported today"), ("```csv", "```")])
+def test_lines_around_a_table_do_not_make_it_one_column(tmp_path, above, below):
+    with pytest.raises(InputError, match=r"line 5: the header has 2 columns.*if it is a note"):
+        read(tmp_path / "a.csv", f"{above}\ncity,days\nOslo,2\nBonn,1\n{below}\n")
+
+
 def test_a_built_in_reward_still_needs_its_answer(tmp_path):
     with pytest.raises(InputError, match="line 1: the row has no field 'answer'"):
         read(tmp_path / "a.jsonl", lines(CITIES), check=lambda answer: None)
