@@ -84,6 +84,8 @@ def test_the_buffer_fills_between_steps_and_a_dead_worker_ends_the_run(config, t
         trainer.step()
         # Nobody is asking for a batch, yet filtered groups are replaced until the cap is reached.
         eventually(lambda: generated_with_gradient() == 4 + 8, 120)
+        # A group's event is written just before the group enters the buffer.
+        eventually(lambda: len(trainer._loop._schedule.buffer) == 8, 10)
         assert trainer.step()["async/gen_buffer_qsize_at_wait_start"] == 8
 
         tiny.actor_named(tmp_path, "rollout-0").kill()
