@@ -89,6 +89,11 @@ class Member:
         return time.monotonic() - self.found < _START_UP_S
 
     @property
+    def was_found_dead(self) -> bool:
+        """Whether it started and ended between two looks, so that `ended` is the earlier look."""
+        return self.ended is not None and self.ended < self.found
+
+    @property
     def title(self) -> str:
         """The command line in short, such as `python train.py`."""
         if self.is_ray_worker and not re.match(r"ray::(?!IDLE)", self.command[0]):

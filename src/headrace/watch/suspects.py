@@ -150,7 +150,14 @@ class Suspects:
         if not deaths:
             return None
         first = min(deaths, key=_order)
-        return Suspect(first, self._is_certain(first), self._is_decisive(first))
+        # The order of deaths between two looks is not known. The job went on after it started the
+        # older processes, so the newest is the best guess.
+        tied = [m for m in deaths if m.was_found_dead and _order(m) == _order(first)]
+        is_guess = first in tied and len(tied) > 1
+        if is_guess:
+            first = max(tied, key=lambda member: (self._is_named(member), member.found))
+        is_certain = self._is_certain(first) and (self._is_named(first) or not is_guess)
+        return Suspect(first, is_certain, self._is_decisive(first))
 
     def survived(self) -> list[Member]:
         """The processes that were killed outright before the job's last error, oldest first."""
