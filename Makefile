@@ -60,11 +60,13 @@ test-newest-python: .venv-newest/.installed
 
 # The lower bounds in pyproject.toml. Those of the extras must pass the quick tests. Without the
 # extras, a job must be diagnosed, and training must say what to upgrade.
+# The SDKs are current ones, as the tests check replies against their schemas. The agent frameworks
+# are left out, as they would raise pydantic, Starlette and uvicorn above their bounds.
 test-lowest: .venv-lowest/.installed .venv-lowest-base/.installed
 	.venv-lowest-base/bin/headrace train arithmetic 2>&1 | grep 'training needs'
 	$(OFFLINE) .venv-lowest-base/bin/pytest $(PARALLEL) tests/unit/diagnose tests/unit/watch \
 		tests/system/diagnose/test_explain.py tests/system/watch/test_deaths.py
-	.venv-lowest/bin/pytest $(PARALLEL) $(ARGS)
+	.venv-lowest/bin/pytest $(PARALLEL) -k 'not langchain and not agents_sdk' $(ARGS)
 
 # Ray needs virtualenv, whose newest release would raise filelock and packaging above their bounds.
 LOWEST = $(UV) pip install --quiet --python $(@D) --resolution lowest-direct virtualenv==20.24.1 \
@@ -73,8 +75,8 @@ TEST_TOOLS = $(UV) pip install --quiet --python $(@D) hypothesis pytest-timeout 
 
 .venv-lowest/.installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --clear --python $(OLDEST_PYTHON) $(@D)
-	$(LOWEST) '.[train,datasets,math,s3,skyrl,tensorboard,wandb]'
-	$(TEST_TOOLS)
+	$(LOWEST) '.[train,datasets,math,openenv,reasoning-gym,s3,skyrl,tensorboard,wandb]'
+	$(TEST_TOOLS) anthropic openai
 	touch $@
 
 .venv-lowest-base/.installed: pyproject.toml | $(UV)
