@@ -232,7 +232,10 @@ class FakeWatchdog:
 
     def __init__(self, deadlines, directory, telemetry, stack):
         self.deadlines, self.log = deadlines, directory.path / "logs/driver.0.log"
-        self.monitor = SimpleNamespace(workers=[], driver_is_waiting=True)
+        workers = []
+        self.monitor = SimpleNamespace(
+            workers=workers, remove=workers.remove, driver_is_waiting=True
+        )
 
     def close_local(self, worker):
         worker.close()

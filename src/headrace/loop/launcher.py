@@ -133,7 +133,7 @@ class WorkerLauncher:
         return worker
 
     def _stop(self, worker: Worker[Any]) -> None:
-        self._actors.remove(worker)
+        self._context.watchdog.monitor.remove(worker)
         worker.close()
 
     def _stop_all(self) -> None:

@@ -33,7 +33,7 @@ class HealthMonitor:
         self._own, self._waits, self._telemetry = own, waits, telemetry
         self._memory: dict[str, int] = {}
         self._quiet_until: dict[str, float] = {}
-        self._closing = threading.Event()
+        self._closing, self._polling = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
         self._thread.start()
 
@@ -48,9 +48,18 @@ class HealthMonitor:
         use = ", ".join(f"{name} {size(count)}" for name, count in self._memory.items() if count)
         return replace(failure, evidence=join(failure.evidence, use and f"last seen in use: {use}"))
 
+    def remove(self, worker: Worker[Any]) -> None:
+        """Stop polling an actor, and show the notices that it posted since the last poll."""
+        with self._polling:
+            self.workers.remove(worker)
+        with ignoring(Exception, because="the actor must still be stopped"):
+            self._show(worker.name, worker.last_notices())
+
     def close(self) -> None:
         self._closing.set()
         self._thread.join()
+        with ignoring(Exception, because="a full disk may be why the run is closing"):
+            self._show("driver", self._own.status().notices)
 
     def _run(self) -> None:
         while not self._closing.wait(_POLL_S):
@@ -59,17 +68,21 @@ class HealthMonitor:
                 self._telemetry.tick()
 
     def _poll(self) -> None:
-        statuses = {w.name: status for w in list(self.workers) if (status := w.status())}
+        with self._polling:
+            statuses = {w.name: status for w in list(self.workers) if (status := w.status())}
         # A worker that is working has a deadline of its own, so the wait for it needs none.
         if self.driver_is_waiting and any(status.has_deadline for status in statuses.values()):
             heartbeat.beat()
         for name, status in ({"driver": self._own.status()} | statuses).items():
             self._memory[name] = status.memory
-            for notice in status.notices:
-                message = notice
-                if name != "driver" and self.driver_is_waiting:
-                    message += f"\nthe driver is {self._own.shared.deadline.name}"
-                self._telemetry.events.incident("stall", message, name, repeat=self._is_new(notice))
+            self._show(name, status.notices)
+
+    def _show(self, name: str, notices: list[str]) -> None:
+        for notice in notices:
+            message = notice
+            if name != "driver" and self.driver_is_waiting:
+                message += f"\nthe driver is {self._own.shared.deadline.name}"
+            self._telemetry.events.incident("stall", message, name, repeat=self._is_new(notice))
 
     def _is_new(self, notice: str) -> bool:
         """Show each kind of notice only now and then, or a slow reward would warn at every call."""

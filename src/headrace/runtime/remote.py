@@ -37,6 +37,7 @@ from headrace.sandbox.code_upload import CodeBundle
 from headrace.watchdog.postmortem import ON_THIS_NODE
 from headrace.watchdog.state import WatchdogDir, WorkerStatus
 
+_NOTICES_TIMEOUT_S = 1
 _CLOSE_TIMEOUT_S = 2
 _SILENCE_S = 1.5
 _NODE_TIMEOUT_S = 10
@@ -147,6 +148,14 @@ class RemoteWorker(Generic[R]):
         statuses = [self._statuses.pop(0) for _ in range(len(self._statuses))]
         notices = [notice for status in statuses for notice in status.notices]
         return replace(statuses[-1], notices=notices) if statuses else None
+
+    def last_notices(self) -> list[str]:
+        requests = [self._status_request[0]] if self._status_request else []
+        if self._info and not (self.error or self._liveness.raylet_lost()):
+            requests.append(self._actor.status.remote().future())
+            futures.wait(requests, _NOTICES_TIMEOUT_S)
+        answers = [asked.result() for asked in requests if asked.done() and not asked.exception()]
+        return [notice for status in (*self._statuses, *answers) for notice in status.notices]
 
     def close(self) -> None:
         self._closed = True

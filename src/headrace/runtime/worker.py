@@ -90,6 +90,9 @@ class Worker(Protocol[R_co]):
     def status(self) -> WorkerStatus | None:
         """Return the newest status from the worker's own watchdog, if any, without waiting."""
 
+    def last_notices(self) -> list[str]:
+        """Return the notices that `status` has not. This waits briefly for the worker."""
+
     def close(self) -> None: ...
 
 
@@ -141,6 +144,9 @@ class LocalWorker(Generic[R]):
 
     def status(self) -> None:
         return None
+
+    def last_notices(self) -> list[str]:
+        return []
 
     def close(self) -> None:
         role, self._role = self._role, None

@@ -1,5 +1,7 @@
 """A short run of each workload on real actors."""
 
+import pytest
+
 import tiny
 from headrace import Config, Trainer
 
@@ -29,3 +31,13 @@ def test_an_agent_survives_the_deaths_of_a_rollout_worker_and_of_its_learner(tmp
         assert trainer.fit()["restarts"] == 2
     assert [line["step"] for line in tiny.read_rows(tmp_path / "metrics.jsonl")] == [*range(1, 9)]
     assert [group["id"] for group in tiny.read_rows(tmp_path / "groups.jsonl")] == [*range(8)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_notice_after_the_last_poll_is_still_shown(config, tmp_path, monkeypatch, workers):
+    def many_keys(completion, row):
+        return {"score": len(completion)} | {f"key{n}": n for n in range(70)}
+
+    monkeypatch.setattr("headrace.loop.monitor._POLL_S", 60)
+    tiny.fit(config(steps=1, llm={"reward": many_keys}, rollout={"workers": workers}), tmp_path)
+    assert sum("more than 64 keys" in said for said in tiny.incidents(tmp_path, "stall")) == 1
