@@ -24,7 +24,9 @@ from headrace.checkpoint.manifest import (
 )
 from headrace.checkpoint.resume import initial_checkpoint, require_same_meaning
 from headrace.checkpoint.storage import StoragePath
+from headrace.checkpoint.warm_start import with_warm_start
 from headrace.config import Config
+from headrace.config.mix import is_mix
 from headrace.config.root import resolved
 from headrace.config.section import REASONING_GYM
 from headrace.config.sources import Sources
@@ -42,7 +44,7 @@ from headrace.watchdog.postmortem import ON_THIS_NODE, with_notes
 from headrace.workloads import workload_of
 
 if TYPE_CHECKING:
-    from headrace.core.protocols import RolloutWorker
+    from headrace.core.protocols import RolloutWorker, Workload
 
 # These may hold a secret or name a variable, which an evaluation should not need.
 _NO_STORAGE = ["checkpoint={}", "cluster={}"]
@@ -66,6 +68,7 @@ def score(
     with ExitStack() as stack:
         folder = stack.enter_context(saved.opened()) if saved else None
         config = _config(folder / SETTINGS if folder else path, list(overrides), bool(saved))
+        config = config if saved else with_warm_start(config)[0]
         if initial := None if saved else initial_checkpoint(config):
             folder = stack.enter_context(initial.opened())
         if config.llm:
@@ -78,16 +81,28 @@ def score(
             note(message)
         # The tasks are shared out as in the run, since that decides Gymnasium's seeds.
         tasks = workload.eval_tasks(config.evaluators or config.rollout.workers or 1)
-        groups = run_tasks(partial(workload.saved_rollout, folder), tasks)
+        groups = _evaluated(workload, folder, tasks)
     metrics, answers = workload.summarise_eval(groups), workload.answers(groups)
     if saved and step and answers and (start := _first_answers(path, saved)):
-        metrics |= (change := accuracy_change(start, answers, config.eval.set_names))
+        metrics |= (change := accuracy_change(start, answers, config.set_names))
         if not change:
             note(NOT_COMPARABLE)
     metrics = {"eval/version": step, **metrics}
     if out:
         _save(out, step, metrics, answers)
     return source.folder if (source := saved or initial) else None, metrics
+
+
+def _evaluated(workload: "Workload", folder: Path | None, tasks: list[Task]) -> list[Group]:
+    """Return the tasks' groups. The engine is closed before a model loads to score their tokens."""
+    needed = [task for task in tasks if not task.result]
+    sampled = iter(run_tasks(partial(workload.saved_rollout, folder), needed) if needed else [])
+    groups = [task.result or next(sampled) for task in tasks]
+    if not (unscored := [group for group in groups if group.needs_logprobs]):
+        return groups
+    with diagnosed():
+        scored = iter(workload.saved_scorer().score(unscored))
+    return [next(scored) if group.needs_logprobs else group for group in groups]
 
 
 def run_tasks(start: Callable[[], "RolloutWorker"], tasks: Sequence[Task]) -> list[Group]:
@@ -145,16 +160,27 @@ def _config(source: str | os.PathLike[str], overrides: list[str], is_saved: bool
     """Load the settings for one process, without those that only training needs."""
     given = Sources(source, Config)
     changes = [*_NO_STORAGE, *_ON_A_CPU, *(_NO_TRAINING if given.value("llm") else [])]
-    if str(given.value("llm.data")).startswith(REASONING_GYM):
-        changes.remove("llm.data=unused")  # it is not read, but it chooses the default reward
+    for override in overrides:
+        given.override(override)
+    if given.value("eval.holdout") and any(o.startswith("eval.data") for o in overrides):
+        changes.append("eval.holdout=0")
+    # Without `eval.holdout` it is not read, but it may choose the rewards.
+    data = given.value("llm.data")
+    if given.value("eval.holdout") or is_mix(data) or str(data).startswith(REASONING_GYM):
+        changes = [change for change in changes if change != "llm.data=unused"]
+    given = Sources(source, Config)
     has_gpus = given.value("rollout.gpus_per_worker")
     if given.value("llm") and (has_gpus or given.value("llm.engine") == "vllm"):
         changes += _BUILT_IN_ENGINE
     if not is_saved and (initial := given.value("checkpoint.init_from")):
         changes.append(f"checkpoint.init_from={initial}")
     config = resolved(Config.load(source, [*changes, *overrides]))
-    if config.llm and not config.eval.data:
+    if config.llm and not config.held_out_sources:
         raise InputError("there are no held-out rows to evaluate; add eval.data=FILE")
+    if config.llm and config.llm.algorithm != "grpo":  # so a model may score the held-out tokens
+        on_gpu = (config.learner.gpus_per_worker or config.teacher.gpus_per_worker) and has_gpu()
+        config.learner.workers = 0
+        config.learner.gpus_per_worker = config.teacher.gpus_per_worker = int(bool(on_gpu))
     if config.llm and has_gpus and not any("rollout.gpus_per_worker" in o for o in overrides):
         if has_gpu():
             config.rollout.gpus_per_worker = 1

@@ -15,6 +15,7 @@ from headrace.checkpoint import rundir
 from headrace.checkpoint.manager import CheckpointManager
 from headrace.checkpoint.manifest import Checkpoint
 from headrace.checkpoint.resume import require_same_meaning, require_same_task, starting_points
+from headrace.checkpoint.warm_start import with_warm_start
 from headrace.config import Config
 from headrace.config.root import resolved, to_toml, user_code
 from headrace.core.signals import STOP_SIGNALS, exiting_on
@@ -51,8 +52,9 @@ class Trainer:
     ) -> None:
         if resume and not out:
             raise InputError("to resume, name the run's directory with --out")
-        self.config = config = resolved(config)
         self.out = rundir.named(out or rundir.unused_name())
+        resumed = self.out if resume and rundir.is_run(self.out) else None
+        self.config, self._notes = with_warm_start(resolved(config), resumed)
         self._is_closed = False
         self._loop: Loop | None = None
         with ExitStack() as stack:
@@ -197,7 +199,7 @@ class Trainer:
         self._context = context = RunContext(
             config, workload, self._progress, self._checkpoints, stack
         )
-        for note in preflight.notes():
+        for note in [*self._notes, *preflight.notes()]:
             if note not in workload.notes:  # which the loop shows
                 context.events.incident("check", note, repeat=True)
         watchdog = context.watchdog

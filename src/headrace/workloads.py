@@ -52,7 +52,7 @@ def check_job(
             needed += ["transformers", "huggingface-hub"]
         if config.llm and config.llm.lora_rank:
             needed.append("peft")
-        if config.llm and "math" in config.llm.rewards and _version("math-verify"):
+        if "math" in _rewards(config) and _version("math-verify"):
             needed.append("math-verify")  # an older one would score every answer 0
         require_versions(needed)
         usable = True
@@ -77,7 +77,7 @@ def check_job(
 
     llm = config.llm
     assert llm is not None
-    task = check_inputs(config, llm, checklist, thorough=thorough, resumes=resumes)
+    task = check_inputs(config, checklist, thorough=thorough, resumes=resumes)
 
     def llm_workload(start: Checkpoint | None) -> "Workload | None":
         from headrace.llm.workload import checked_workload
@@ -91,7 +91,7 @@ def run_layout(config: Config, workload: "Workload", cores: float, max_workers: 
     """Describe a run for the speed verdict."""
     rollout, llm, gym = config.rollout, config.llm, config.gym
     reward_processes = rollout.reward_processes if llm else 0
-    if llm and ("judge" in llm.rewards or llm.rate_limit.per_second):
+    if llm and ("judge" in _rewards(config) or llm.rate_limit.per_second):
         reward_processes = DEFAULT_CONCURRENCY  # the server sets the pace, and processes do not
     return RunLayout(
         steps=config.steps,
@@ -110,11 +110,18 @@ def run_layout(config: Config, workload: "Workload", cores: float, max_workers: 
         cores=cores,
         most_workers=max_workers,
         rollout_on_gpu=rollout.gpus_per_worker > 0,
+        draws_by_difficulty=bool(llm and llm.draw_by_difficulty),
+        teachers=config.teacher.workers,
+        trains_on_samples=workload.trains_on_samples,
     )
 
 
+def _rewards(config: Config) -> list[object]:
+    return [reward for source in config.llm_sources.values() for reward in source.rewards]
+
+
 def check_engine(config: Config, nodes: list[NodeInfo]) -> Iterator[Check]:
-    if config.llm and config.llm.engine == "vllm":
+    if config.llm and config.llm.engine == "vllm" and config.generates:
         from headrace.llm.engines.vllm.preflight import check_node
 
         for node in nodes:
@@ -135,9 +142,16 @@ def worker_checks(config: Config) -> Callable[[], list[Check]] | None:
     """Return the checks that other nodes run on the user's code, or None if no actor uses it."""
     if config.rollout.workers or config.evaluators:
         with ignoring(Exception, because="starting the workers will say what cannot be pickled"):
-            pickled = cloudpickle.dumps(config)
+            pickled = cloudpickle.dumps(_without_rows(config))
             return functools.partial(_check_on_node, pickled, pack(user_code(config)))
     return None
+
+
+def _without_rows(config: Config) -> Config:
+    """Rows that were given in Python may be large, and only the driver reads them."""
+    sets = dict.fromkeys(config.eval.sources, "unused") or None
+    changes = {"eval": config.eval.model_copy(update={"data": sets})}
+    return config.model_copy(update=changes | {"llm": config.llm and config.llm.without_rows()})
 
 
 def _check_on_node(pickled: bytes, code: CodeBundle) -> list[Check]:

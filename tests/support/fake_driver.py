@@ -122,6 +122,7 @@ class ToyLearner(ToyRole):
 class ToyWorkload:
     groups_per_step, replace_zero_variance = 2, True
     sends_directly = saves_hf_model = False
+    trains_on_samples = True
 
     def __init__(self, config):
         self.config, self.blank_record, self.notes, self.env_vars = config, {}, [], {}

@@ -1,15 +1,16 @@
 """Names what limits a run's speed, from how the learner and the workers spent their time."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
-from headrace.analysis.profile import Profile
+from headrace.analysis.profile import Cost, Profile
 from headrace.telemetry.events import BOOKKEEPING, CALLER, Phase
 
 _BALANCED_IDLE_SHARE = 0.1  # a run is balanced if neither side is idle for more of its time
 _FILTERING_KEEP_RATE = 0.5  # below this, slow generation is blamed on filtering
 _MIN_SHARE_SHOWN = 0.02
+_MOST_SOURCES_SHOWN = 3
 
 # Phases that count as another one.
 _COUNTS_AS: dict[str, str] = {
@@ -19,6 +20,7 @@ _COUNTS_AS: dict[str, str] = {
 # How the evidence describes a state, where its name will not do.
 _WORDING = {
     Phase.WAIT_FOR_GENERATION_BUFFER: "waiting for groups",
+    Phase.WAIT_FOR_TEACHER: "waiting for the teacher",
     Phase.RUN_TRAINING: "training",
     Phase.SYNC_WEIGHTS: "sending weights",
     Phase.EVAL: "evaluating",
@@ -50,7 +52,12 @@ def find_bottleneck(profile: Profile) -> Bottleneck | None:
     if not (layout and profile.trained and learner and worker):
         return None
     who = "each rollout worker" if layout.workers > 1 else "the rollout worker"
-    evidence = [_describe("the learner", learner), _describe(who, worker)]
+    evidence = [_describe("the learner", learner)]
+    if not layout.trains_on_samples:
+        phases = Phase.RUN_TRAINING, Phase.EVAL, Phase.SAVE_CHECKPOINTS, BOOKKEEPING
+        shares = zip(("training", "evaluation", "checkpoint", "data"), phases, strict=True)
+        return Bottleneck(_largest({name: learner[phase] for name, phase in shares}), evidence[0])
+    evidence += [_describe(who, worker), *_describe_sources(list(profile.groups))]
     if episodes := [cost for cost in list(profile.groups) if cost.agent_seconds]:
         own = fmean(cost.agent_seconds for cost in episodes)
         model = fmean(cost.model_seconds for cost in episodes)
@@ -73,12 +80,13 @@ def find_bottleneck(profile: Profile) -> Bottleneck | None:
     rollout_side = {name: share * straggling for name, share in rollout_side.items()}
     learner_side = {
         "training": learner[Phase.RUN_TRAINING],
+        "teacher": learner[Phase.WAIT_FOR_TEACHER],
         "weight_sync": learner[Phase.SYNC_WEIGHTS] + loading * straggling,
         "evaluation": learner[Phase.EVAL],
         "checkpoint": learner[Phase.SAVE_CHECKPOINTS],
     }
     name = _largest(learner_side | rollout_side)
-    if layout.overlaps and name not in ("evaluation", "weight_sync"):
+    if layout.overlaps and name not in ("evaluation", "weight_sync", "teacher"):
         # Both sides work at once, so the side that waits less sets the pace.
         idle = worker["blocked"] - learner[CALLER] + worker["paused"]
         is_starving = starved > min(idle, max(learner_side.values()))
@@ -90,6 +98,21 @@ def find_bottleneck(profile: Profile) -> Bottleneck | None:
         name, dropped = "filtering", 1 - profile.keep_rate
         evidence.insert(0, f"{dropped:.0%} of groups give no gradient and are replaced")
     return Bottleneck(name, "\n".join(evidence))
+
+
+def _describe_sources(costs: list[Cost]) -> list[str]:
+    """Say which of a mix's sources take the workers' time."""
+    seconds, groups = defaultdict[str, float](float), Counter(cost.source for cost in costs)
+    for cost in costs:
+        seconds[cost.source] += cost.own + sum(cost.rewards) + cost.agent_seconds + cost.env_seconds
+    if len(groups) < 2 or not (total := sum(seconds.values())):
+        return []
+    slowest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_MOST_SOURCES_SHOWN]
+    return [
+        f"{name} gave {groups[name] / len(costs):.0%} of the groups, and took "
+        f"{seconds[name] / total:.0%} of the time of generating and scoring"
+        for name in slowest
+    ]
 
 
 def _largest(shares: dict[str, float]) -> str:

@@ -123,8 +123,9 @@ def _seconds(step: StepTimes) -> float:
 
 
 def _training(step: StepTimes) -> Work:
-    seconds = step[Phase.RUN_TRAINING]
-    cores = step[f"{Phase.RUN_TRAINING}_cpu"] / seconds
+    phases = Phase.RUN_TRAINING, Phase.WAIT_FOR_TEACHER
+    seconds = sum(step.get(phase, 0) for phase in phases)
+    cores = sum(step.get(f"{phase}_cpu", 0) for phase in phases) / seconds
     return Work(seconds + step.get(Phase.CONVERT_TO_TRAINING_INPUT, 0), cores)
 
 

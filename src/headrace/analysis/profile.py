@@ -46,6 +46,10 @@ class RunLayout:
     most_workers: int = 1
     """The most rollout workers that the GPUs and the memory have room for."""
     rollout_on_gpu: bool = False
+    draws_by_difficulty: bool = False
+    teachers: int = 0
+    """The number of the teacher's own actors. With 0, any teacher shares the learner's."""
+    trains_on_samples: bool = True
 
     @property
     def overlaps(self) -> bool:
@@ -82,6 +86,8 @@ class Cost:
     """The most groups that its worker can have open at once, or 0 if there is no limit."""
     needs_processes: bool = False
     """Whether each episode needs a process, so that `max_open` grows with the reward processes."""
+    source: str = ""
+    """The source of its row, in a mix."""
 
 
 @dataclass

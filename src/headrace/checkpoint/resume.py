@@ -38,7 +38,7 @@ def initial_checkpoint(config: Config) -> Checkpoint | None:
 
 
 def require_same_task(saved: Checkpoint, identity: dict[str, str]) -> None:
-    before = saved.manifest["identity"]
+    before = ({"llm.algorithm": "grpo"} if saved.is_llm else {}) | saved.manifest["identity"]
     if changed := [name for name in before if before[name] != identity.get(name)]:
         name = changed[0]
         raise InputError(

@@ -45,11 +45,21 @@ class Checklist:
         self.checks: list[Check] = []
         self.skip = skip
         self._errors: list[InputError] = []
+        self._subject: str | None = None
 
     def add(self, checks: Iterable[Check]) -> None:
         for check in checks:
             if check.name not in self.skip:
                 self._keep(check)
+
+    @contextmanager
+    def about(self, subject: str | None) -> Iterator[None]:
+        """Open what each check in the block finds with these words, such as a source's name."""
+        self._subject = subject
+        try:
+            yield
+        finally:
+            self._subject = None
 
     @contextmanager
     def attempt(self, name: Name) -> Iterator[None]:
@@ -60,7 +70,7 @@ class Checklist:
         try:
             yield
         except InputError as error:
-            self._errors.append(error)
+            self._errors.append(InputError(f"{self._subject}, {error}") if self._subject else error)
             parts = _ENDS_IN_A_FIX.fullmatch(str(error))
             found, fix = parts.groups() if parts else (str(error), "correct the setting or file")
             self._keep(Check(name, "fail", found, fix))
@@ -78,6 +88,7 @@ class Checklist:
 
     def _keep(self, check: Check) -> None:
         found, fix = redact(check.found), check.fix and redact(check.fix)
+        found = f"{self._subject}, {found}" if self._subject else found
         self.checks.append(replace(check, found=found, fix=fix))
 
 

@@ -46,7 +46,7 @@ def train(
     from headrace.checkpoint import rundir
     from headrace.checkpoint.storage import StoragePath
     from headrace.config import Config
-    from headrace.telemetry.progress import held_out_summary
+    from headrace.telemetry.progress import held_out_summary, training_summary
     from headrace.trainer import Trainer
 
     if rundir.is_run(run := rundir.named(source) if resume else Path(source)):
@@ -70,9 +70,7 @@ def train(
     print(f"steps            {metrics['step']}")
     if trainer.stop_reason:
         say(f"finished         {trainer.stop_reason}\n")
-    if "reward/mean" in metrics:  # step 0 has none
-        print(f"reward           {metrics['reward/mean']:.3f}")
-    for label, value in held_out_summary(metrics).items():
+    for label, value in (training_summary(metrics) | held_out_summary(metrics)).items():
         say(f"{label:<16} {value}\n")
     if (report := trainer.out / "report.html").exists():
         print(f"report           {report}")
@@ -180,19 +178,39 @@ def watch(
 @app.command()
 def export(
     path: Checkpoint,
-    destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new folder to write to.")],
+    destination: Annotated[
+        Path,
+        typer.Argument(metavar="DEST", help="A new folder to write to, or with --episodes a file."),
+    ],
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write only the LoRA adapter, without merging it.")
     ] = False,
     base: MovedBase = None,
+    episodes: Annotated[
+        bool,
+        typer.Option("--episodes", help="Write the run's correct episodes as JSONL rows for SFT."),
+    ] = False,
+    min_reward: Annotated[
+        float | None,
+        typer.Option(help="With --episodes, take those with at least this reward instead."),
+    ] = None,
 ) -> None:
-    """Export a language model for transformers and vLLM."""
+    """Export a language model for transformers and vLLM, or a run's episodes for SFT."""
     from headrace.checkpoint.manifest import find_checkpoint
     from headrace.checkpoint.rundir import local_path
     from headrace.llm import export as exporting
+    from headrace.llm.episode_export import export_episodes
     from headrace.workloads import require_versions
 
     destination = local_path(destination, "DEST", "export to a folder, and then upload that")
+    if episodes and (adapter or base):
+        raise InputError("--adapter and --base are for a model; leave them out with --episodes")
+    if episodes:
+        counts = export_episodes(Path(path).expanduser(), destination, min_reward)
+        print(f"episodes  {counts}\nexported  {destination}")
+        return
+    if min_reward is not None:
+        raise InputError("--min-reward chooses episodes; add --episodes")
     saved = find_checkpoint(path)
     require_versions(["torch", "transformers", "huggingface-hub", "peft"], by="export")
     exporting.export(saved, destination, adapter=adapter, base=base)

@@ -1,39 +1,36 @@
 """The settings for evaluation."""
 
-import os
-import re
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, InstanceOf, PlainSerializer, model_validator
 
+from headrace.config.mix import checked_name, is_mix
 from headrace.config.objects import Arguments
+from headrace.config.rows import Rows, RowSource, as_source, recorded_source
 from headrace.config.section import Section
-from headrace.errors import abridged
 
-_SET_NAME = re.compile(r"\w[\w-]{0,63}")
-_TAKEN_NAMES = ("rewards", "info")  # eval/rewards/... and eval/info/... are other metrics
-
-
-def _source(value: Any, what: str) -> str:
-    source = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not (source and isinstance(source, str)):
-        raise ValueError(f'{what} should name a file or a data set, such as "dev.jsonl"')
-    return source
+UNNAMED_SET = "eval"
+_Source = str | list[str] | InstanceOf[Rows]
 
 
 def _sources(value: Any) -> Any:
     example = '{ dev = "dev.jsonl", hard = "hard.jsonl" }'
-    if isinstance(value, list | tuple) or value == {}:
+    if is_mix(value) or (isinstance(value, dict | list | tuple) and not value):
         raise ValueError(f"give one source, or name each of several, as in {example}")
     if not isinstance(value, dict):
-        return _source(value, "it")
-    for name in value:
-        if not (isinstance(name, str) and _SET_NAME.fullmatch(name)):
-            shown = abridged(repr(name))
-            raise ValueError(f"{shown} cannot name a set; use up to 64 letters, digits, _ and -")
-        if name in _TAKEN_NAMES:
-            raise ValueError(f"other metrics begin with eval/{name}/; give that set another name")
-    return {name: _source(source, name) for name, source in value.items()}
+        return as_source(value)
+    return {checked_name(name, "set"): as_source(source, name) for name, source in value.items()}
+
+
+def _recorded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: recorded_source(source) for name, source in value.items()}
+    return recorded_source(value)
+
+
+_Sets = Annotated[
+    _Source | dict[str, _Source], BeforeValidator(_sources), PlainSerializer(_recorded)
+]
 
 
 class EvalConfig(Section):
@@ -49,10 +46,14 @@ class EvalConfig(Section):
     """
     parallel: bool = False
     """If true, training continues during an evaluation. `workers` then defaults to 1."""
-    data: Annotated[str | dict[str, str], BeforeValidator(_sources)] | None = None
-    """For language models: the held-out rows, in any form that `llm.data` accepts, or a table of
-    named sets, such as `{ dev = "dev.jsonl", hard = "hard.jsonl" }`. Headrace never splits them off
-    the training rows.
+    data: _Sets | None = None
+    """For language models: the held-out rows, as any one source that `llm.data` accepts, or a table
+    of named sets, such as `{ dev = "dev.jsonl", hard = "hard.jsonl" }`. A set that is named after a
+    source of a mix has that source's keys and rewards.
+    """
+    holdout: float = Field(0.0, ge=0, lt=1)
+    """For language models: the share of each source's rows to hold out, in place of `eval.data`.
+    The run's `seed` chooses them, and no prompt is on both sides.
     """
     env_config: Arguments = Field(default_factory=dict)
     """Arguments for the evaluation's environments, which are laid over `gym.env_config` or
@@ -78,14 +79,11 @@ class EvalConfig(Section):
     """
 
     @property
-    def sources(self) -> dict[str, str]:
-        """The held-out sets by name. A single source is named `eval`."""
-        return {"eval": self.data} if isinstance(self.data, str) else self.data or {}
-
-    @property
-    def set_names(self) -> list[str]:
-        """The names that the user gave to the held-out sets, which have metrics of their own."""
-        return list(self.data) if isinstance(self.data, dict) else []
+    def sources(self) -> dict[str, RowSource]:
+        """The sets of `data` by name. A single source is named `eval`."""
+        if isinstance(self.data, dict):
+            return self.data
+        return {UNNAMED_SET: self.data} if self.data else {}
 
     @model_validator(mode="before")
     @classmethod
@@ -97,4 +95,6 @@ class EvalConfig(Section):
     def _parallel_needs_workers(self) -> Self:
         if self.parallel and not self.workers:
             raise ValueError("parallel = true needs workers = 1 or more")
+        if self.holdout and self.data:
+            raise ValueError("set data or holdout, not both")
         return self

@@ -18,7 +18,7 @@ class LearnerConfig(Section):
     gpus_per_worker: float = Field(0, ge=0, le=1)
     """The GPUs of each learner: 0 for the CPU, 1 for a GPU, or a fraction to share one."""
     lr: float = Field(1e-6, ge=0)
-    """AdamW's peak learning rate. For Gymnasium, the default is 3e-4."""
+    """AdamW's peak learning rate. The default is 2e-5 for SFT, and 3e-4 for Gymnasium."""
     warmup_steps: int = Field(0, ge=0)
     """The number of steps over which the learning rate rises linearly to `lr`."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"

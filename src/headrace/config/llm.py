@@ -2,25 +2,33 @@
 
 import math
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
 
 from headrace.config.judge import JudgeConfig, RateLimitConfig
+from headrace.config.mix import (
+    AGENTS,
+    EPISODE_SETTINGS,
+    OPENENV,
+    Data,
+    SourceConfig,
+    is_mix,
+    with_library_defaults,
+)
 from headrace.config.objects import Arguments, Code, Codes, listed
-from headrace.config.section import EPISODES, REASONING_GYM, Location, Names, Section, Text
+from headrace.config.section import Location, Names, Section, Text
 from headrace.errors import suggest
 
 NATIVE_MAX_NUM_SEQS = 256
-_OPENENV = "openenv:"
-_AGENTS = ("agent", "agent_command")
 _AGENT_MAX_TURNS = 64
 _NATIVE_ARGS = ("kv_cache_memory_bytes", "max_num_seqs")
 
@@ -86,15 +94,32 @@ class LLMConfig(Section):
     """The precision of computation. The master weights are always float32. `auto` means bfloat16 on
     a GPU that supports it, and float32 otherwise.
     """
-    data: Location
-    """The training rows: a JSONL, JSON, CSV, TSV or Parquet file, a saved Hugging Face data set,
-    `hf:NAME` for one on the Hub, or `reasoning-gym:TASK`. With an OpenEnv server, it is
-    `builtin:episodes` unless set.
+    algorithm: Literal["grpo", "sft", "distill"] = "grpo"
+    """What the model learns from: rewards with `grpo`, demonstrations with `sft`, or a teacher's
+    logprobs of its own samples with `distill`.
+    """
+    teacher: Location | None = None
+    """For `distill`: the model to learn from. It is a name on the Hub, a folder, a run directory or
+    a checkpoint, and must have the same tokens as `model`.
+    """
+    distill_coef: float = Field(1.0, gt=0)
+    """For `distill`: the weight of the reverse KL, beside a reward's advantage."""
+    data: Data
+    """The training rows: a JSONL, JSON, CSV, TSV or Parquet file, a glob or a list of them, a saved
+    Hugging Face data set, `hf:NAME` for one on the Hub, or `reasoning-gym:TASK`. It may also be [a
+    weighted mix](data.md#mixes) of those, or in Python the rows themselves. With an OpenEnv server,
+    it is `builtin:episodes` unless set.
     """
     prompt_key: Text = "prompt"
-    """The field of a row that holds the prompt, as a string or a list of chat messages."""
+    """The field of a row that holds the prompt, as a string or a list of chat messages. In this and
+    the next two settings, a dot reaches into a field, as in `reward_model.ground_truth`.
+    """
     answer_key: Text = "answer"
     """The field of a row that the built-in rewards compare a completion against."""
+    completion_key: Text = "completion"
+    """For `sft`: the field of a row that holds the reply to train on. A row without it needs
+    `messages`.
+    """
     system_prompt: Text | None = None
     """A system message to put before every prompt that has none of its own."""
     chat_template: bool = True
@@ -106,7 +131,9 @@ class LLMConfig(Section):
     `max_new_tokens`. With an environment or tools, `max_episode_tokens` also limits the context.
     """
     skip_long_prompts: bool = False
-    """If true, prompts that are too long are skipped and counted. If false, they are an error."""
+    """If true, prompts and demonstrations that are too long are skipped and counted. If false, they
+    are an error.
+    """
     reward: Codes = Field(default_factory=list)
     """The reward function, or a list of them. Each is a built-in's name, `file.py:function`,
     `module:function` or a Python callable. With `reasoning-gym:` data, and no environment or agent,
@@ -142,15 +169,17 @@ class LLMConfig(Section):
     """The most replies that the model may give in one episode. With an agent, it is 64 unless set.
     """
     max_episode_tokens: int = Field(4096, ge=2)
-    """The most tokens in a conversation, including its prompt. The model's context length may lower
-    this.
+    """The most tokens in a conversation or a demonstration, including its prompt. The model's
+    context length may lower this.
     """
     episode_timeout_s: float = Field(3600, gt=0)
     """An episode that has run for this many seconds gets no further turn."""
-    group_size: int = Field(8, ge=2)
-    """The number of completions that are sampled for each prompt. Together they form a group."""
+    group_size: int = Field(8, ge=1)
+    """The number of completions that are sampled for each prompt. Together they form a group.
+    `grpo` needs at least 2.
+    """
     groups_per_step: int = Field(4, ge=1)
-    """The number of groups, and so of prompts, in a training batch."""
+    """The number of groups, and so of rows, in a training batch."""
     max_new_tokens: int = Field(32, ge=1)
     """The most tokens in a completion, or in one turn of an episode."""
     temperature: float = Field(1.0, gt=0)
@@ -166,6 +195,10 @@ class LLMConfig(Section):
     sample_full_batch: bool = False
     """If true, groups whose rewards are all equal, which give no gradient, are dropped and replaced
     until the batch is full.
+    """
+    draw_by_difficulty: bool = False
+    """If true, a row whose last two groups gave no gradient is drawn in only one epoch in ten,
+    until it gives one again.
     """
     no_gradient_steps: int = Field(10, ge=0)
     """The run stops once this many steps' worth of consecutive groups have given no gradient. With
@@ -260,6 +293,26 @@ class LLMConfig(Section):
         return listed(self.reward)
 
     @property
+    def mix(self) -> list[SourceConfig]:
+        """The sources of a mix, or none if `data` is one source."""
+        return cast(list[SourceConfig], self.data) if is_mix(self.data) else []
+
+    @property
+    def sources(self) -> dict[str, Self]:
+        """The settings for each source of a mix, by its name, or else these under the name ""."""
+        return {one.name: self.model_copy(update=one.changes) for one in self.mix} or {"": self}
+
+    def without_rows(self) -> Self:
+        """Return a copy in which every source keeps its settings, and names no rows to read."""
+        mix = [source.model_copy(update={"source": ""}) for source in self.mix]
+        return self.model_copy(update={"data": mix or ""})
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether anything gives an episode a reward."""
+        return bool(self.reward or self.env) or self.has_agent
+
+    @property
     def has_turns(self) -> bool:
         return bool(self.env or self.tools) or self.has_agent
 
@@ -270,25 +323,24 @@ class LLMConfig(Section):
     @property
     def needs_prompt(self) -> bool:
         """Whether a row must have a prompt. An agent or an OpenEnv server may write its own."""
-        return not (self.has_agent or str(self.env).startswith(_OPENENV))
+        return not (self.has_agent or str(self.env).startswith(OPENENV))
 
     @model_validator(mode="before")
     @classmethod
     def _libraries_bring_rows_or_rewards(cls, settings: Any) -> Any:
-        if not isinstance(settings, dict):
-            return settings
-        if str(settings.get("env")).startswith(_OPENENV):
-            return {"data": EPISODES} | settings
-        has_reward = any(map(settings.get, ("reward", "env", *_AGENTS)))
-        if str(settings.get("data")).startswith(REASONING_GYM) and not has_reward:
-            return settings | {"reward": "reasoning_gym"}
-        return settings
+        return with_library_defaults(settings, "data") if isinstance(settings, dict) else settings
 
     @model_validator(mode="before")
     @classmethod
     def _agents_make_more_calls(cls, settings: Any) -> Any:
-        has_agent = isinstance(settings, dict) and any(map(settings.get, _AGENTS))
-        return {"max_turns": _AGENT_MAX_TURNS} | settings if has_agent else settings
+        def with_default(table: Any) -> Any:
+            has_agent = isinstance(table, dict) and any(map(table.get, AGENTS))
+            return {"max_turns": _AGENT_MAX_TURNS} | table if has_agent else table
+
+        is_unset = isinstance(settings, dict) and "max_turns" not in settings
+        if is_unset and is_mix(settings.get("data")):
+            settings = settings | {"data": list(map(with_default, settings["data"]))}
+        return with_default(settings)
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -304,6 +356,13 @@ class LLMConfig(Section):
         except ValidationError:
             raise ValueError(f"should be skip, lowest or a number, not {value!r:.40}") from None
 
+    @field_validator("group_size")
+    @classmethod
+    def _grpo_compares(cls, size: int, info: ValidationInfo) -> int:
+        if size < 2 and info.data.get("algorithm") == "grpo":
+            raise ValueError("should be at least 2, since GRPO compares completions")
+        return size
+
     @field_validator("format_pattern")
     @classmethod
     def _compiles(cls, pattern: str) -> str:
@@ -313,25 +372,26 @@ class LLMConfig(Section):
             raise ValueError(f"not a regular expression: {error}") from None
 
     @model_validator(mode="after")
-    def _something_gives_a_reward(self) -> Self:
-        if not (self.reward or self.env or self.has_agent):
+    def _every_source_can_be_scored(self) -> Self:
+        for name, source in self.sources.items():
+            if problem := _scoring_problem(source):
+                raise ValueError(f"in the source {name}, {problem}" if name else problem)
+        return self
+
+    @model_validator(mode="after")
+    def _settings_fit_the_algorithm(self) -> Self:
+        if self.algorithm == "distill" and not self.teacher:
+            raise ValueError("distill needs a teacher; pass llm.teacher=...")
+        if self.algorithm != "distill" and self.teacher:
+            raise ValueError("teacher has no effect until algorithm is distill")
+        if self.algorithm != "grpo" and self.draw_by_difficulty:
             raise ValueError(
-                "reward is required, unless an env or agent gives one; pass llm.reward=..."
-            )
-        if self.reward_weights and len(self.reward_weights) != len(self.rewards):
-            raise ValueError(f"reward_weights needs {len(self.rewards)} numbers, one per reward")
-        if self.env and self.tools:
-            raise ValueError("set env or tools, not both: an environment runs its own tools")
-        if len(given := [name for name in (*_AGENTS, "env", "tools") if getattr(self, name)]) > 1:
-            raise ValueError(
-                f"set {given[0]} or {given[1]}, not both: an agent runs its own episode"
+                f"draw_by_difficulty is for grpo: with {self.algorithm}, every row gives a gradient"
             )
         return self
 
     @model_validator(mode="after")
     def _every_setting_has_an_effect(self) -> Self:
-        if self.env_config and not self.env:
-            raise ValueError("env_config has no effect without env")
         if self.chat_template_args and not self.chat_template:
             raise ValueError("chat_template_args has no effect with chat_template = false")
         if (self.lora_alpha or self.lora_targets) and not self.lora_rank:
@@ -362,3 +422,15 @@ class LLMConfig(Section):
             hint = suggest(name, _NATIVE_ARGS).replace("mean ", "mean llm.engine_args.")
             raise ValueError(f"the built-in engine has no engine_args.{name}; {hint}")
         return self
+
+
+def _scoring_problem(llm: LLMConfig) -> str | None:
+    if llm.algorithm == "grpo" and not llm.is_scored:
+        return "reward is required, unless an env or agent gives one; pass llm.reward=..."
+    if llm.reward_weights and len(llm.reward_weights) != len(llm.rewards):
+        return f"reward_weights needs {len(llm.rewards)} numbers, one per reward"
+    if llm.env and llm.tools:
+        return "set env or tools, not both: an environment runs its own tools"
+    if len(given := [name for name in EPISODE_SETTINGS if getattr(llm, name)]) > 1:
+        return f"set {given[0]} or {given[1]}, not both: an agent runs its own episode"
+    return "env_config has no effect without env" if llm.env_config and not llm.env else None

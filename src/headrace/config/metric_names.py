@@ -20,6 +20,11 @@ _OPEN_PREFIXES = (
 )
 
 
+def is_held_out_loss(name: str) -> bool:
+    """Whether a metric is one that should fall. A reward's own number may be named `loss` too."""
+    return name.startswith("eval/") and name.endswith("/loss") and "/rewards/" not in name
+
+
 def named_metrics(config: Config) -> Iterator[tuple[str, str]]:
     """Yield each setting that names a metric, with that name."""
     yield from (("stop_at", name) for name in config.stop_at)
@@ -57,7 +62,11 @@ def _known(config: Config) -> tuple[list[str], tuple[str, ...]]:
     sizes = {samples, *(2**power for power in range(samples.bit_length()))} - {1}
     estimates = ["accuracy", "accuracy_change", *(f"pass@{k}" for k in sizes)]
     names = [name + end for name in estimates for end in ("", "_low", "_high")]
-    sets = ["eval/", *(f"eval/{name}/" for name in config.eval.set_names)]
+    sets = ["eval/", *(f"eval/{name}/" for name in config.set_names)]
+    if config.llm and config.llm.algorithm != "grpo":
+        names.append("loss")
     evaluation = [each + name for each in sets for name in (*names, *_EVALUATION, *_LLM_EVALUATION)]
     known = [*_TRAINING, "epoch", "reward/failed", "reward/correct", *evaluation]
-    return known, (*_OPEN_PREFIXES, *(f"{each}rewards/" for each in sets))
+    prefixes = [f"{each}rewards/" for each in sets]
+    prefixes += [f"sources/{source.name}/" for source in config.llm.mix] if config.llm else []
+    return known, (*_OPEN_PREFIXES, *prefixes)

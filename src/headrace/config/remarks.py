@@ -9,6 +9,11 @@ from headrace.config.root import Config, redaction
 from headrace.config.schema import settings_of, values_of
 from headrace.config.secrets import VARIABLE, setting_at
 
+_NOT_FOR_SFT = (
+    *("group_size", "sample_full_batch", "mask_truncated", "truncation_penalty", "overlong_buffer"),
+    *("advantage", "loss", "clip", "clip_high", "max_importance_weight", "kl_coef"),
+)
+
 
 def remarks(config: Config) -> Iterator[tuple[str, str]]:
     """Yield what was found, and its fix."""
@@ -39,12 +44,23 @@ def _ignored(config: Config) -> Iterator[tuple[str, list[str]]]:
         yield "in a language-model run", for_gym
         if llm.engine != "vllm":
             yield "without llm.engine=vllm", ["llm.weight_transfer", "llm.keep_kv_cache"]
-        if not llm.has_turns:
-            for_turns = ["llm.max_turns", "llm.max_episode_tokens", "llm.episode_timeout_s"]
+        sources = config.llm_sources.values()
+        rewards = [reward for source in sources for reward in source.rewards]
+        if llm.algorithm == "sft":
+            yield "with llm.algorithm=sft", [f"llm.{name}" for name in _NOT_FOR_SFT]
+        else:
+            yield "without llm.algorithm=sft", ["llm.completion_key"]
+        if llm.algorithm != "distill":
+            yield "without llm.algorithm=distill", ["llm.distill_coef"]
+        if not config.generates:
+            yield "in SFT without a reward to evaluate", ["rollout.gpus_per_worker", "llm.engine"]
+        if not any(source.has_turns for source in sources):
+            for_turns = ["llm.max_turns", "llm.episode_timeout_s"]
+            for_turns += [] if llm.algorithm == "sft" else ["llm.max_episode_tokens"]
             yield "without llm.env, llm.tools or an agent", for_turns
         if not llm.overlong_buffer:
             yield "until llm.overlong_buffer is set", ["llm.overlong_penalty"]
-        if "format" not in llm.rewards:
+        if "format" not in rewards:
             yield "without the built-in format reward", ["llm.format_pattern"]
-        if "judge" not in llm.rewards:
+        if "judge" not in rewards:
             yield "without the built-in judge reward", ["llm.judge.base_url", "llm.judge.rubric"]

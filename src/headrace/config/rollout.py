@@ -12,7 +12,7 @@ class RolloutConfig(Section):
 
     workers: int = Field(1, ge=0)
     """The number of Ray actors that generate and score completions, or step environments. With 0,
-    that work runs in the calling process.
+    that work runs in the calling process. For SFT, the default is 0.
     """
     gpus_per_worker: float = Field(0, ge=0)
     """The GPUs of each rollout worker: 0 for the CPU, 1 for a GPU, a fraction to share one, or more

@@ -8,11 +8,12 @@ from typing import Any, Self
 import tomli_w
 from pydantic import Field, PrivateAttr, ValidationError, field_validator, model_validator
 
-from headrace.config.evaluation import EvalConfig
+from headrace.config.evaluation import UNNAMED_SET, EvalConfig
 from headrace.config.gym import GymConfig
 from headrace.config.learner import LearnerConfig
 from headrace.config.limits import exceeded, require_small
 from headrace.config.llm import LLMConfig
+from headrace.config.mix import is_mix, with_rows_wrapped
 from headrace.config.objects import listed
 from headrace.config.rollout import RolloutConfig
 from headrace.config.run import (
@@ -26,11 +27,16 @@ from headrace.config.schema import describe, values_of
 from headrace.config.secrets import Keys, Redaction
 from headrace.config.section import Section
 from headrace.config.sources import CODE, Sources, anchor_path, anchor_paths, merge, nested
+from headrace.config.teacher import TeacherConfig
 from headrace.config.variables import Variables, value_at
 from headrace.diagnose.redact import remember
 from headrace.errors import InputError
 
-_GYM_LEARNER = {"lr": 3e-4, "max_grad_norm": 0.5}
+_GYM_DEFAULTS: dict[str, Any] = {"learner": {"lr": 3e-4, "max_grad_norm": 0.5}}
+_SFT_DEFAULTS: dict[str, Any] = {
+    "learner": {"lr": 2e-5},
+    "rollout": {"workers": 0, "max_staleness": 0},
+}
 
 
 class Config(Section):
@@ -45,7 +51,7 @@ class Config(Section):
     """The number of training steps."""
     stop_at: dict[str, float] = Field(default_factory=dict)
     """A threshold for each of some metrics, such as `{ "eval/reward_mean" = 475 }`. Once any of
-    them is at least its threshold, the run saves and ends.
+    them is at least its threshold, or a held-out loss is at most its own, the run saves and ends.
     """
     max_restarts: int = Field(3, ge=0)
     """How many actor deaths or node losses the run recovers from before it gives up."""
@@ -53,6 +59,7 @@ class Config(Section):
     gym: GymConfig | None = None
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     learner: LearnerConfig = Field(default_factory=LearnerConfig)
+    teacher: TeacherConfig = Field(default_factory=TeacherConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     metrics: MetricsConfig = Field(default_factory=MetricsConfig)
@@ -64,7 +71,7 @@ class Config(Section):
     """For each setting that was read from the environment, the variable's name and its value."""
 
     def __init__(self, /, **settings: Any) -> None:
-        require_small(settings)
+        require_small(settings := with_rows_wrapped(settings))
         variables = Variables(settings)
         settings = variables.settings
         for keys in variables.names:
@@ -95,8 +102,8 @@ class Config(Section):
         sources = Sources(source, cls)
         for override in overrides:
             if isinstance(overrides, Mapping):
-                require_small({override: overrides[override]})
-                sources.put(override, _unpacked(overrides[override]))
+                change = _unpacked(_checked(override, overrides[override]))
+                sources.put(override, value_at(change, tuple(override.split("."))))
             else:
                 sources.override(override)
         try:
@@ -113,7 +120,45 @@ class Config(Section):
 
     @property
     def has_actors(self) -> bool:
-        return self.rollout.workers + self.learner.workers + self.evaluators > 0
+        counts = self.rollout.workers, self.learner.workers, self.teacher.workers, self.evaluators
+        return any(counts)
+
+    @property
+    def held_out_sources(self) -> dict[str, str]:
+        """For each held-out set, the source whose settings it has, or "" for those of `[llm]`."""
+        if not self.llm:
+            return {}
+        sources = self.llm.sources
+        if self.eval.holdout:
+            return {name or UNNAMED_SET: name for name in sources}
+        other = next(iter(sources)) if len(sources) == 1 else ""
+        return {name: name if name in sources else other for name in self.eval.sources}
+
+    @property
+    def set_names(self) -> list[str]:
+        """The names that the user gave to held-out sets, which have metrics of their own."""
+        is_named = isinstance(self.eval.data, dict) or (self.eval.holdout and self._is_mix)
+        return list(self.held_out_sources) if is_named else []
+
+    @property
+    def llm_sources(self) -> dict[str, LLMConfig]:
+        """The settings of each source of training rows, and any others that a held-out set has."""
+        if not self.llm:
+            return {}
+        is_own_used = "" in self.held_out_sources.values()
+        return self.llm.sources | ({"": self.llm} if is_own_used else {})
+
+    @property
+    def generates(self) -> bool:
+        """False for SFT, unless a reward is to score completions of held-out prompts."""
+        if not (self.llm and self.llm.algorithm == "sft"):
+            return True
+        sources = self.llm_sources
+        return any(sources[name].is_scored for name in self.held_out_sources.values())
+
+    @property
+    def _is_mix(self) -> bool:
+        return bool(self.llm and self.llm.mix)
 
     @property
     def evaluates_in_parallel(self) -> bool:
@@ -125,7 +170,7 @@ class Config(Section):
         """The arguments of the evaluation's environments."""
         workload = self.gym or self.llm
         assert workload is not None
-        return _overlaid(workload.env_config, self.eval.env_config)
+        return overlaid(workload.env_config, self.eval.env_config)
 
     @field_validator("stop_at", mode="before")
     @classmethod
@@ -146,8 +191,12 @@ class Config(Section):
         has_gym, has_llm = (settings.get(name) is not None for name in ("gym", "llm"))
         if has_gym and has_llm:
             raise ValueError("a run has either [llm] or [gym], not both")
-        if has_gym and isinstance(learner := settings.get("learner", {}), dict):
-            return settings | {"learner": _GYM_LEARNER | learner}
+        is_sft = value_at(settings, ("llm", "algorithm")) == "sft"
+        for name, defaults in (
+            _GYM_DEFAULTS if has_gym else _SFT_DEFAULTS if is_sft else {}
+        ).items():
+            if isinstance(given := settings.get(name, {}), dict):
+                settings = settings | {name: defaults | given}
         return settings
 
     @model_validator(mode="after")
@@ -156,12 +205,13 @@ class Config(Section):
             raise ValueError("an [llm] or a [gym] section is required")
         if problem := next(exceeded(values_of(self)), None):
             raise ValueError(problem)
-        if self.llm and self.eval.every and self.eval.data is None:
-            raise ValueError("eval.every needs eval.data: training rows are never split off")
-        if self.gym and self.eval.data:
-            raise ValueError("eval.data is for language models; Gymnasium plays eval.episodes")
-        if self.llm and self.eval.env_config and not self.llm.env:
-            raise ValueError("eval.env_config has no effect without llm.env")
+        if self.gym and (self.eval.data or self.eval.holdout):
+            setting = "eval.data" if self.eval.data else "eval.holdout"
+            raise ValueError(f"{setting} is for language models; Gymnasium plays eval.episodes")
+        if self.teacher.workers and not (self.llm and self.llm.teacher):
+            raise ValueError("teacher.workers has no effect without llm.teacher")
+        if self.teacher.gpus_per_worker and not self.teacher.workers:
+            raise ValueError("teacher.gpus_per_worker needs teacher.workers = 1 or more")
         gpus = self.rollout.gpus_per_worker
         processes = self.llm.engine_args.processes if self.llm else 1
         if gpus and max(gpus, 1) != processes:
@@ -178,6 +228,24 @@ class Config(Section):
             raise ValueError("rollout.colocate needs gpus_per_worker = 1 for both roles")
         return self
 
+    @model_validator(mode="after")
+    def _held_out_sets_can_be_scored(self) -> Self:
+        if not self.llm:
+            return self
+        sources, held_out = self.llm_sources, self.held_out_sources
+        if self.eval.every and not held_out:
+            raise ValueError(
+                "eval.every needs eval.data, or eval.holdout to split off a share of the rows"
+            )
+        if self.eval.env_config and not any(source.env for source in sources.values()):
+            raise ValueError("eval.env_config has no effect without llm.env")
+        if "" in sources and not self.llm.is_scored and any(s.is_scored for s in sources.values()):
+            raise ValueError(
+                "a set of eval.data has no reward; name it after the source whose reward it takes, "
+                f'as in eval.data = {{ {next(iter(sources))} = "dev.jsonl" }}, or set llm.reward'
+            )
+        return self
+
 
 def resolved(config: Config) -> Config:
     """Return a copy whose paths no longer depend on the working directory."""
@@ -187,10 +255,9 @@ def resolved(config: Config) -> Config:
 def changed(config: Config, changes: Mapping[str, Any]) -> Config:
     """Return a resolved copy in which these nested or dotted settings are replaced."""
     require_small(dict(config))
-    require_small(changes)
     settings = _unpacked(config)
     for name, value in changes.items():
-        merge(settings, nested(name, value))
+        merge(settings, _checked(name, value))
     anchor_paths(settings, Path.cwd())
     copy = Config(**settings)
     # The variables are not read again: a Tune trial may be on a node that lacks them.
@@ -198,24 +265,33 @@ def changed(config: Config, changes: Mapping[str, Any]) -> Config:
     return copy
 
 
+def _checked(name: str, value: Any) -> dict[str, Any]:
+    """Return the nested settings for one dotted name, once they are known to be small."""
+    require_small(change := with_rows_wrapped(nested(name, value)))
+    return change
+
+
 def _unpacked(value: Any) -> Any:
     """Convert sections to dicts. Unlike `model_dump`, this leaves the user's objects untouched."""
     if isinstance(value, Section) or type(value) is dict:
         return {key: _unpacked(part) for key, part in dict(value).items()}
-    return value
+    is_validated_mix = is_mix(value) and isinstance(value[0], Section)
+    return list(map(_unpacked, value)) if is_validated_mix else value
 
 
-def _overlaid(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+def overlaid(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     """Lay one table over another, at every depth, and change neither."""
     inner = [key for key in top if type(top[key]) is dict and type(base.get(key)) is dict]
-    return base | top | {key: _overlaid(base[key], top[key]) for key in inner}
+    return base | top | {key: overlaid(base[key], top[key]) for key in inner}
 
 
 def user_code(config: Config) -> list[Any]:
     """List the values of the settings that may name or hold the user's code."""
-    sections = (name.split(".") for name in CODE)
-    values = [getattr(getattr(config, section), key, None) for section, key in sections]
-    command = config.llm.agent_command if config.llm else []
+    sources = list(config.llm_sources.values())
+    sections: dict[str, list[Any]] = {"llm": sources, "gym": [config.gym]}
+    names = (name.split(".") for name in CODE)
+    values = [getattr(one, key, None) for section, key in names for one in sections[section]]
+    command = [part for source in sources for part in source.agent_command]
     scripts = [f"{part}:" for part in command if part.endswith(".py") and Path(part).is_absolute()]
     return [code for value in values for code in listed(value)] + scripts
 

@@ -22,9 +22,9 @@ class CheckpointConfig(Section):
     keep_best: bool = False
     """If true, the step with the best evaluation is also saved and kept."""
     best_metric: Text | None = None
-    """The evaluation metric whose highest value is best, such as `eval/accuracy`. Setting it
-    implies `keep_best`. If unset, it is `eval/accuracy` where the rewards give `correct`, and
-    otherwise `eval/reward_mean`.
+    """The evaluation metric whose highest value is best, such as `eval/accuracy`, or a held-out
+    loss, whose lowest is. Setting it implies `keep_best`. If unset, it is `eval/accuracy` where the
+    rewards give `correct`, otherwise `eval/reward_mean`, and with no reward `eval/loss`.
     """
     dir: Location | None = None
     """A folder or an fsspec URL for the checkpoints, which no other run may use. If unset, it is

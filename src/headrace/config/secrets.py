@@ -41,8 +41,20 @@ _FILE = re.compile(r"(?:[/~]|\.\.?/|[A-Za-z]:[\\/])[^\s=]*")
 _LABEL = re.compile(r"""([A-Za-z][\w-]{0,60})["']?\s{0,9}[=:]\s*""")
 _SCHEME = re.compile(r"(?i)(?:bearer|basic|token) +(\S+)")
 # Without a URL, these hold paths and public names, which can look like keys: org/sk-small-instruct.
-_FIELD_NAMES = [("llm", "prompt_key"), ("llm", "answer_key")]
-_NAMES = {"model", "data", "dir", "init_from", "revision", "reward", "env", "tools"}
+_FIELD_NAMES = [("llm", "prompt_key"), ("llm", "answer_key"), ("llm", "completion_key")]
+_NAMES = {
+    "model",
+    "teacher",
+    "data",
+    "source",
+    "name",
+    "dir",
+    "init_from",
+    "revision",
+    "reward",
+    "env",
+    "tools",
+}
 
 
 def is_secret(key: object, value: str) -> bool:
@@ -121,6 +133,7 @@ class Redaction:
                 value = ast.literal_eval(text.removeprefix(LITERAL))
                 copy = self._copy(value, keys, label, within_secret)
                 return text if copy == value else f"{LITERAL}{copy!r}"
+        keys = as_setting(keys)
         is_own = len([key for key in keys if isinstance(key, str)]) == 2 and label in _NAMES
         if (is_own or names_a_set(keys)) and "://" not in text:
             return text
@@ -163,7 +176,13 @@ def parts_of(secret: str) -> list[str]:
 
 def names_a_set(keys: Keys) -> bool:
     """Whether these keys lead to the source of a named held-out set."""
-    return keys[:-1] == tuple(SETS.split("."))
+    names = [key for key in keys if isinstance(key, str)]
+    return names[:-1] == SETS.split(".")
+
+
+def as_setting(keys: Keys) -> Keys:
+    """Give a setting of one source of a mix the keys that it has in `[llm]`."""
+    return ("llm", *keys[3:]) if keys[:2] == ("llm", "data") and keys[3:] else keys
 
 
 def setting_at(keys: Keys) -> str:

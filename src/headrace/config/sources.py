@@ -18,6 +18,8 @@ from headrace.config.limits import (
     too_deep,
     too_large,
 )
+from headrace.config.mix import is_mix
+from headrace.config.objects import OBJECT
 from headrace.config.schema import settings_of
 from headrace.config.secrets import PLACEHOLDER, SETS, VARIABLE, Keys, Redaction, redacted_line
 from headrace.config.section import BUILTIN, HUB, REASONING_GYM
@@ -26,7 +28,7 @@ from headrace.errors import InputError, abridged, suggest
 from headrace.recipes import recipes
 from headrace.text import folded, read_text
 
-_HEADER = re.compile(r"\s*\[\s*([\w.-]+)\s*\]")
+_HEADER = re.compile(r"\s*\[\[?\s*([\w.-]+)\s*\]")
 _ASSIGNMENT = re.compile(r"\s*([\w.-]+)\s*=")
 _SETTING_OR_TABLE = re.compile(r"\s*(?:\[[\w. ]*$|[\w.-]+: )")
 _LONE_BACKSLASH = re.compile(r'\s*"(?:[^"\\]|\\\\)*\\[^\\"]')
@@ -44,7 +46,8 @@ CODE = (
 )
 """The settings that may name the user's code."""
 _COMMAND = "llm.agent_command"
-_PATHS = ("llm.model", "llm.data", "eval.data", "checkpoint.dir", "checkpoint.init_from", _COMMAND)
+_MODELS = ("llm.model", "llm.teacher")
+_PATHS = (*_MODELS, "llm.data", "eval.data", "checkpoint.dir", "checkpoint.init_from", _COMMAND)
 
 
 class Sources:
@@ -65,7 +68,7 @@ class Sources:
             elif assignment := _ASSIGNMENT.match(line):
                 name = section + folded(assignment[1])
                 self._origins[name] = f"{path}, line {number}"
-                is_path = name in (*_PATHS, *CODE) or name.startswith(f"{SETS}.")
+                is_path = name in (*_PATHS, *CODE) or name.startswith((f"{SETS}.", "llm.data."))
                 if is_path and _LONE_BACKSLASH.match(line, assignment.end()):
                     raise InputError(
                         f"{path}, line {number}: between double quotes, a backslash begins an "
@@ -78,6 +81,7 @@ class Sources:
             raise InputError(f"{path}: not valid TOML: {problem}") from None
         require_small(settings)
         self.settings = self._normalize_keys(settings)
+        self._require_sources(self.value("llm.data"))
         anchor_paths(self.settings, path.parent)
 
     def override(self, text: str) -> None:
@@ -90,10 +94,12 @@ class Sources:
         if (field := self._known.get(name)) and not isinstance(value, str):
             takes_list = list in map(get_origin, [field.annotation, *get_args(field.annotation)])
             is_several = (takes_list and isinstance(value, list)) or (
-                name == SETS and isinstance(value, dict | list)
+                name in (SETS, "llm.data") and isinstance(value, dict | list)
             )
             if _takes_text(field.annotation) and not is_several:
                 value = raw  # `llm.revision=1234` means the text "1234".
+        if name == "llm.data":
+            self._require_sources(value)
         self.put(name, value)
         has_secret = Redaction(nested(name, value)).secrets
         self._origins[name] = abridged(f"{name}=[redacted]" if has_secret else redacted_line(text))
@@ -116,6 +122,14 @@ class Sources:
             name = name.rpartition(".")[0]
         return self._origins.get(name)
 
+    def _require_sources(self, data: Any) -> None:
+        """Only Python gives rows, so in TOML a list of tables is meant as a mix."""
+        if isinstance(data, list) and data and isinstance(data[0], dict) and not is_mix(data):
+            raise InputError(
+                f"{self.origin('llm.data') or 'llm.data'}: each source of a mix needs a name and a "
+                'source, as in { name = "math", source = "math.jsonl", weight = 3 }'
+            )
+
     def _normalize_keys(self, table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         """Accept Headrace's own keys in any letter case. Keys in the user's tables are kept."""
         normalized: dict[str, Any] = {}
@@ -126,7 +140,16 @@ class Sources:
             if spelling in normalized:
                 raise InputError(f"{self.origin(name)}: {name} is set twice, in two spellings")
             is_table = is_section and isinstance(value, dict)
+            if name == "llm.data" and isinstance(value, list):
+                value = [self._normalize_source(entry) for entry in value]
             normalized[spelling] = self._normalize_keys(value, f"{name}.") if is_table else value
+        return normalized
+
+    def _normalize_source(self, entry: Any) -> Any:
+        if not isinstance(entry, dict):
+            return entry
+        if len(normalized := {folded(key): value for key, value in entry.items()}) < len(entry):
+            raise InputError(f"{self.origin('llm.data')}: a key is set twice, in two spellings")
         return normalized
 
 
@@ -221,7 +244,11 @@ def _anchored(name: str, value: Any, base: Path) -> Any:
         return [_anchored(name, item, base) for item in value]
     if name == SETS and isinstance(value, dict):
         return {key: _anchored(name, source, base) for key, source in value.items()}
-    if not (value and isinstance(value, str)) or value.startswith(VARIABLE):
+    if name == "llm.data" and isinstance(value, dict):  # one source of a mix
+        names = {key: "llm.data" if key == "source" else f"llm.{key}" for key in value}
+        paths = [key for key in value if names[key] in (*_PATHS, *CODE)]
+        return value | {key: _anchored(names[key], value[key], base) for key in paths}
+    if not (value and isinstance(value, str)) or value.startswith((VARIABLE, OBJECT)):
         return value
     if name in CODE:
         file, colon, function = value.rpartition(":")
@@ -230,7 +257,7 @@ def _anchored(name: str, value: Any, base: Path) -> Any:
         # A bare word, as in `uv run`, may be a folder's name too.
         is_path = re.search(r"[./\\]", value) and os.path.exists(absolute(value))  # noqa: PTH110
         return absolute(value) if is_path else value
-    if name == "llm.model":
+    if name in _MODELS:
         # Unlike pathlib, os.path does not raise for a name that is too long.
         is_path = value.startswith((".", "~")) or os.path.exists(absolute(value))  # noqa: PTH110
         return absolute(value) if is_path else value

@@ -15,6 +15,7 @@ from headrace.config.secrets import (
     VARIABLE,
     Keys,
     Redaction,
+    as_setting,
     names_a_set,
     parts_of,
     setting_at,
@@ -79,7 +80,7 @@ class Variables:
             )
         self.names[keys] = name
         # What a user's table takes from a variable is likely to be secret, whatever it is called.
-        depth = len(list(itertools.takewhile(lambda key: isinstance(key, str), keys)))
+        depth = len(list(itertools.takewhile(lambda key: isinstance(key, str), as_setting(keys))))
         if depth > 2 and not names_a_set(keys):
             self.secrets.update(parts_of(value))
         return value

@@ -67,6 +67,16 @@ class RolloutWorker(Role, Protocol):
         """
 
 
+class TokenScorer(Protocol):
+    """A worker that computes a model's logprobs of tokens that it did not sample.
+
+    It is a teacher's worker, or else the learner, which then holds any teacher itself.
+    """
+
+    def score(self, groups: Sequence[Group]) -> list[Group]:
+        """Return the groups with the logprobs in their payloads, and `needs_logprobs` unset."""
+
+
 class Learner(Role, Protocol):
     """One rank of the learner. Its factory takes a `ProcessGroup` and a `Checkpoint` or None."""
 
@@ -108,6 +118,9 @@ class Workload(Protocol):
     groups_per_step: int
     replace_zero_variance: bool
     """Whether a group with no learning signal is replaced by another, and left out of the batch."""
+    trains_on_samples: bool
+    """If false, training tasks come with their results, and workers need weights only to evaluate.
+    """
     sends_directly: bool
     """Whether the learner sends weights itself, and so needs side channels to the workers."""
     saves_hf_model: bool
@@ -141,8 +154,11 @@ class Workload(Protocol):
     def saved_rollout(self, checkpoint: Path | None) -> RolloutWorker:
         """Create a rollout worker in this process, with a checkpoint's weights or the first."""
 
+    def saved_scorer(self) -> TokenScorer:
+        """Create what scores the tokens of an evaluation's groups, for the same weights."""
+
     def task(self, index: int) -> Task:
-        """Return the run's `index`th task, which depends only on the config."""
+        """Return the run's `index`th task, which depends only on the config and on `state`."""
 
     def eval_tasks(self, workers: int) -> list[Task]:
         """Return the tasks of one evaluation, to be shared among this many workers."""
@@ -154,7 +170,7 @@ class Workload(Protocol):
         """Inspect a training group on arrival. Raises `RunError` if the run cannot learn."""
 
     def summarise(self, groups: Sequence[Group]) -> Metrics:
-        """Return the metrics of the groups that ended in a step."""
+        """Take note of the groups that ended in a step, and return their metrics."""
 
     def speed(self, groups: Sequence[Group], seconds: float) -> Metrics: ...
 

@@ -30,6 +30,8 @@ class ResourceEstimate:
     """The bytes that a checkpoint is expected to take, with the optimizer's state."""
     note: str | None = None
     """A message about the settings that the workload changed so that the job fits."""
+    teacher: Footprint | None = None
+    """Set if the teacher has workers of its own."""
 
 
 Shortfall = Callable[[ResourceEstimate], int]
@@ -40,11 +42,13 @@ Shortfall = Callable[[ResourceEstimate], int]
 class Task:
     """A request to a rollout worker for one group."""
 
-    about: dict[str, int]
+    about: dict[str, int | str]
     """The fields that identify the task to the user, in `groups.jsonl` and in messages."""
     payload: Any
     """The workload's own description of the work. The loop does not read it."""
     is_evaluation: bool = False
+    result: Group | None = None
+    """The finished group, for a task that needs no worker. The loop gives it its id and version."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +71,17 @@ class Group:
     cost: Cost | None = None
     usage: Record | None = None
     """The worker's time, CPU and memory use. Attached to about one group a second."""
-    about: dict[str, int] = field(default_factory=dict)
+    about: dict[str, int | str] = field(default_factory=dict)
     """The `about` of its task. The worker's host attaches it."""
     incidents: dict[str, str] = field(default_factory=dict)
     """Messages for the user, by kind. Only the first of each kind is shown."""
+    needs_logprobs: bool = False
+    """Whether a `TokenScorer` has yet to score its tokens."""
+
+    @property
+    def source(self) -> str:
+        """The name of its row's source in a mix, or else ""."""
+        return str(self.about.get("source", ""))
 
 
 @dataclass(frozen=True)

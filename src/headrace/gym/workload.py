@@ -18,7 +18,7 @@ from headrace.checks.host import Footprint
 from headrace.config import Config
 from headrace.config.gym import GymConfig
 from headrace.config.objects import recorded
-from headrace.core.protocols import RolloutWorker
+from headrace.core.protocols import RolloutWorker, TokenScorer
 from headrace.core.types import PROCESS_BYTES, Group, Metrics, ResourceEstimate, Shortfall, Task
 from headrace.errors import InputError
 from headrace.gym.envs.factory import CheckedEnv
@@ -46,6 +46,7 @@ class GymWorkload:
     """
 
     replace_zero_variance = sends_directly = saves_hf_model = False
+    trains_on_samples = True
 
     def __init__(self, config: Config, gym: GymConfig, env: CheckedEnv) -> None:
         self.groups_per_step = max(config.rollout.workers, 1)
@@ -125,6 +126,9 @@ class GymWorkload:
             first = ActorCritic(self._spec, rollout.agent.device, self._config.seed)
             rollout.agent.load_state_dict(first.state_dict())
         return rollout
+
+    def saved_scorer(self) -> TokenScorer:
+        raise TypeError("a fragment has no tokens to score")
 
     def task(self, index: int) -> Task:
         return Task({"fragment": index}, FragmentTask((self._config.seed, _TRAIN, index)))

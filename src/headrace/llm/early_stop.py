@@ -1,6 +1,6 @@
 """Stopping a run that cannot learn from its groups, and saying why."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
 from headrace.config.llm import LLMConfig
@@ -22,12 +22,15 @@ class EarlyStop:
         self._patience = llm.no_gradient_steps * llm.groups_per_step
         self._without_gradient: list[Group] = []
         self._window = max(2 * llm.groups_per_step, _MIN_FAILURE_WINDOW)
-        self._recent: deque[Group] = deque(maxlen=self._window)
+        self._recent: defaultdict[str, deque[Group]] = defaultdict(
+            lambda: deque(maxlen=self._window)
+        )
+        """By source, since one broken reward would otherwise just leave its source out of a mix."""
 
     def check(self, group: Group) -> None:
-        self._recent.append(group)
-        if 2 * sum(recent.outcome is Outcome.FAILED for recent in self._recent) > self._window:
-            raise RunError(failed_rewards(self._recent))
+        (recent := self._recent[group.source]).append(group)
+        if 2 * sum(other.outcome is Outcome.FAILED for other in recent) > self._window:
+            raise RunError(failed_rewards(recent))
         if group.outcome is Outcome.GRADIENT:
             self._without_gradient.clear()
         elif self._patience:
@@ -60,6 +63,7 @@ def failed_rewards(groups: Sequence[Group]) -> Failure:
     elif example.error and example.error.type == "TimeoutError":
         fix = "make it faster, or raise rollout.call_timeout_s"
     summary = f"{culprit} failed for {len(failed)} of the last {len(groups)} groups"
+    summary += f" of the source {example.source}" if example.source else ""
     index = example.rewards.index(None) if None in example.rewards else 0
     evidence = _quote(example, index) if example.record["lengths"][index] else None
     return Failure("reward", summary, cause=example.error, evidence=evidence, fix=fix)
@@ -74,7 +78,7 @@ def _no_gradient(groups: Sequence[Group], llm: LLMConfig) -> Failure:
         "all cut off": f"raise llm.max_new_tokens (now {llm.max_new_tokens}), or set llm.stop",
         "all right": "the model has learnt these rows; use harder ones",
         "all wrong": "check that the reward accepts a right answer; if it does, use easier rows, "
-        "a stronger model or a larger llm.group_size",
+        "a stronger model or a larger llm.group_size, or warm up with llm.algorithm=sft",
     }
     tally = ", ".join(f"{count} {reason}" for reason, count in counts.most_common())
     return Failure(

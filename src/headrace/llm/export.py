@@ -56,13 +56,9 @@ def for_scoring(config: Config, llm: LLMConfig, checkpoint: Path | None) -> Iter
 
     Without a checkpoint, that is the base model, which a new LoRA adapter does not change.
     """
-    # The training data is not needed, and may no longer exist.
-    changes: dict[str, object] = {
-        "lora_rank": 0,
-        "lora_alpha": None,
-        "lora_targets": [],
-        "data": "",
-    }
+    if not config.eval.holdout:  # the training data is not needed, and may no longer exist
+        llm = llm.without_rows()
+    changes: dict[str, object] = {"lora_rank": 0, "lora_alpha": None, "lora_targets": []}
     with TemporaryDirectory(prefix="headrace-", ignore_cleanup_errors=True) as name:
         if checkpoint:
             model = checkpoint.absolute() / "model"

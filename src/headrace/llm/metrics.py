@@ -6,8 +6,43 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean, pstdev
 
+from headrace.core.schedule import Outcome
 from headrace.core.types import Group, Metrics
-from headrace.llm.types import Trajectory
+from headrace.llm.types import SCORED_LOGPROBS, Trajectory
+
+
+def step_metrics(groups: Sequence[Group], prefix: str = "") -> Metrics:
+    rewards = reward_metrics(groups, f"{prefix}reward/", f"{prefix}rewards/")
+    return rewards | length_metrics(groups, f"{prefix}completion/")
+
+
+def source_metrics(groups: Sequence[Group], source: str) -> Metrics:
+    """Return the step's metrics over one source's groups, under `sources/NAME/`."""
+    own, prefix = [group for group in groups if group.source == source], f"sources/{source}/"
+    found = Metrics({f"{prefix}groups/count": len(own)})
+    if own:
+        found[f"{prefix}groups/with_gradient"] = fmean(g.outcome is Outcome.GRADIENT for g in own)
+        found[f"{prefix}epoch"] = max(int(group.about["epoch"]) for group in own)
+        found |= step_metrics(own, prefix)
+    return found
+
+
+def held_out_loss(groups: Sequence[Group], prefix: str) -> Metrics:
+    """Return the mean over tokens of the recorded logprob less the scored one.
+
+    That is a sample's reverse KL from the teacher. A demonstration records 0, so for it, that is
+    the cross-entropy.
+    """
+    turns = (turn for group in groups for episode in group.payload for turn in episode.turns)
+    differences = [
+        recorded - scored
+        for turn in turns
+        if SCORED_LOGPROBS in turn.arrays
+        for recorded, scored in zip(
+            turn.completion.logprobs, turn.arrays[SCORED_LOGPROBS], strict=True
+        )
+    ]
+    return {f"{prefix}loss": fmean(differences)} if differences else {}
 
 
 def reward_metrics(groups: Sequence[Group], prefix: str, parts_prefix: str) -> Metrics:
@@ -15,7 +50,10 @@ def reward_metrics(groups: Sequence[Group], prefix: str, parts_prefix: str) -> M
 
     Only training gets `reward/correct`, since an evaluation reports its accuracy instead.
     """
-    rewards = [reward for group in groups for reward in group.rewards]
+    # Distillation needs no reward, and a group that has none has not failed.
+    groups = [g for g in groups if g.error or any(reward is not None for reward in g.rewards)]
+    if not (rewards := [reward for group in groups for reward in group.rewards]):
+        return {}
     scored = [reward for reward in rewards if reward is not None]
     parts: dict[str, list[float]] = defaultdict(list)
     for group in groups:
@@ -42,7 +80,7 @@ def length_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
         f"{prefix}length_max": max(tokens),
         f"{prefix}truncation_rate": fmean(t.finish_reason == "length" for t in trajectories),
     }
-    if "messages" in groups[0].record:
+    if any("messages" in group.record for group in groups):
         metrics[f"{prefix}turns_mean"] = fmean(len(trajectory.turns) for trajectory in trajectories)
         metrics[f"{prefix}branches_mean"] = fmean(map(_branches, trajectories))
         malformed = (turn.is_malformed for t in trajectories for turn in t.turns)

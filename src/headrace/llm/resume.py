@@ -1,11 +1,17 @@
 """What a run keeps from its checkpoint, so that it goes on as it began after an upgrade."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from headrace.checkpoint.manifest import Checkpoint
+from headrace.config import Config
 from headrace.config.llm import LLMConfig
 from headrace.diagnose.redact import redact
+from headrace.llm.model import lora
 from headrace.llm.model.loading import ModelInfo
+from headrace.llm.sources import Source
+from headrace.llm.teacher import Teacher
 
 
 def old_logprobs(start: Checkpoint | None, llm: LLMConfig) -> str:
@@ -28,7 +34,64 @@ def stored_commit(start: Checkpoint | None, llm: LLMConfig) -> str | None:
     return named[2] if named and named[1] == llm.model and not llm.revision else None
 
 
-def model_identity(start: Checkpoint | None, llm: LLMConfig, model: ModelInfo) -> str:
+def teachers_commit(start: Checkpoint | None, llm: LLMConfig) -> str | None:
+    state = start.manifest["workload"] if start and start.resumes else {}
+    return (
+        state.get("teacher_commit") if state.get("teacher") == redact(llm.teacher or "") else None
+    )
+
+
+def new_state(
+    llm: LLMConfig,
+    resolved: LLMConfig,
+    teacher: Teacher | None,
+    legacy_data: bool,
+    legacy_calls: bool,
+) -> dict[str, Any]:
+    """Return what a checkpoint stores for the functions here to read."""
+    state = {
+        "old_logprobs": resolved.old_logprobs,
+        "legacy_data": legacy_data,
+        "legacy_calls": legacy_calls,
+        "model": redact(llm.model),
+        "revision": llm.revision,
+        "commit": resolved.revision,
+    }
+    if teacher:
+        state |= {"teacher": redact(llm.teacher or ""), "teacher_commit": teacher.source.revision}
+    return state
+
+
+def identity(
+    config: Config,
+    llm: LLMConfig,
+    model: ModelInfo,
+    sources: Mapping[str, Source],
+    start: Checkpoint | None,
+) -> dict[str, str]:
+    """Return what must not change when the run is resumed."""
+    train = {name: source.train for name, source in sources.items() if source.train}
+
+    def each(values: Mapping[str, object]) -> str:
+        return "; ".join(f"{name}: {value}".removeprefix(": ") for name, value in values.items())
+
+    found = {
+        "llm.algorithm": llm.algorithm,
+        "llm.model": _model_identity(start, llm, model),
+        "llm.data": each({name: rows.dataset.identity for name, rows in train.items()}),
+        "the weights in llm.data": each({source.name: f"{source.weight:g}" for source in llm.mix}),
+        "eval.holdout": f"{config.eval.holdout:g}",
+        "the number of rows that fit": each({name: len(rows.rows) for name, rows in train.items()}),
+        "seed": str(config.seed),
+        "llm.prompt_key": each({name: sources[name].llm.prompt_key for name in train}),
+        "llm.lora_rank": str(llm.lora_rank),
+        "llm.lora_targets": str(lora.named_targets(model.shapes, llm) if llm.lora_rank else []),
+        "llm.lora_alpha": f"{lora.alpha(llm):g}",
+    }
+    return _without_secrets(found, start)
+
+
+def _model_identity(start: Checkpoint | None, llm: LLMConfig, model: ModelInfo) -> str:
     """Identify the model. A run that began without recording a commit keeps its old identity."""
     unpinned = f"{llm.model} at {llm.revision}"
     if start and start.resumes and start.manifest["identity"]["llm.model"] == unpinned:
@@ -46,7 +109,7 @@ def has_legacy_calls(start: Checkpoint | None) -> bool:
     return bool(start and start.resumes and start.manifest["workload"].get("legacy_calls", True))
 
 
-def without_secrets(identity: dict[str, str], start: Checkpoint | None) -> dict[str, str]:
+def _without_secrets(identity: dict[str, str], start: Checkpoint | None) -> dict[str, str]:
     """Redact an identity. What the run's checkpoint already holds stays, so that it matches."""
     stored = start.manifest["identity"] if start and start.resumes else {}
     return {

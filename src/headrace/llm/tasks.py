@@ -7,14 +7,22 @@ from enum import IntEnum
 from typing import Any
 
 from headrace.config.llm import LLMConfig
-from headrace.core.types import Task
+from headrace.core.schedule import Outcome
+from headrace.core.types import Group, Task
+from headrace.diagnose.failure import shorten
 from headrace.errors import InputError
-from headrace.llm.data.agent_rows import AgentRows, stand_in_prompt
+from headrace.llm.data.agent_rows import stand_in_prompt
 from headrace.llm.data.chat import Chat
 from headrace.llm.data.dataset import Dataset
+from headrace.llm.data.demonstrations import Demonstrations
+from headrace.llm.data.messages import shown
 from headrace.llm.data.prompts import Prompts
 from headrace.llm.data.rows import Keys
-from headrace.llm.types import PromptTask, Request
+from headrace.llm.data.selection import Selection
+from headrace.llm.limits import valid_text
+from headrace.llm.types import Message, PromptTask, Request
+
+_EXCERPT_CHARACTERS = 1000
 
 
 class Stream(IntEnum):
@@ -29,14 +37,17 @@ class Stream(IntEnum):
 class TaskBuilder:
     """Builds a run's tasks, for training, for evaluation and for `Trainer.generate`."""
 
-    def __init__(self, llm: LLMConfig, chat: Chat, seed: int, max_tokens: int) -> None:
+    def __init__(
+        self, llm: LLMConfig, chat: Chat, seed: int, max_tokens: int, source: str = ""
+    ) -> None:
         """`max_tokens` is the most that a row's prompt and its completion have together."""
         self._llm, self._chat, self._seed, self._max_tokens = llm, chat, seed, max_tokens
+        self._source = source
         self._generated = itertools.count()
 
     def payload(
         self,
-        prompts: Prompts | AgentRows,
+        prompts: Selection,
         index: int,
         samples: int,
         temperature: float,
@@ -44,7 +55,7 @@ class TaskBuilder:
     ) -> PromptTask:
         """Build the task for one row. `key` selects its random stream under the run's seed."""
         llm, row, seed = self._llm, prompts.dataset[index], (self._seed, *map(int, key))
-        if isinstance(prompts, AgentRows):
+        if not isinstance(prompts, Prompts):
             prompt: list[int] = []
             messages = self._chat.opening(stand_in_prompt(row, llm.prompt_key))
         else:
@@ -52,7 +63,10 @@ class TaskBuilder:
         request = Request(
             prompt, samples, llm.max_new_tokens, temperature, seed, top_p=llm.top_p, top_k=llm.top_k
         )
-        return PromptTask(request, row, messages, self._max_tokens, key[0] == Stream.EVAL)
+        is_evaluation = key[0] == Stream.EVAL
+        return PromptTask(
+            request, row, messages, self._max_tokens, is_evaluation, source=self._source
+        )
 
     def unscored(self, given: Iterable[Any], temperature: float, context: int | None) -> list[Task]:
         """Check prompts that are in no data set, and build a task for one completion of each."""
@@ -72,6 +86,23 @@ class TaskBuilder:
             payload = self.payload(prompts, index, 1, temperature, key)
             tasks.append(Task({"prompt": index}, replace(payload, is_scored=False)))
         return tasks
+
+
+def demonstration_group(rows: Demonstrations, index: int, llm: LLMConfig) -> Group:
+    """Build the group of one demonstration. No worker is needed for that."""
+    trajectory = rows.trajectory(index)
+    record = {
+        "prompt": prompt_excerpt(rows.dataset[index][llm.prompt_key]),
+        "completions": [valid_text(shorten(trajectory.last_text, _EXCERPT_CHARACTERS))],
+        "finish_reasons": [trajectory.finish_reason],
+        "lengths": [trajectory.length],
+    }
+    return Group(0, Outcome.GRADIENT, 0, [None], [trajectory], record)
+
+
+def prompt_excerpt(prompt: str | list[Message]) -> str:
+    text = prompt if isinstance(prompt, str) else shown(prompt[-1])
+    return valid_text(shorten(text, _EXCERPT_CHARACTERS))
 
 
 def _listed(prompts: Iterable[Any]) -> list[Any]:

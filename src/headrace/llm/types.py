@@ -9,6 +9,8 @@ from headrace.diagnose.failure import Cause
 Row = dict[str, Any]
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
+SCORED_LOGPROBS = "scored_logprobs"
+"""In `Turn.arrays`: the teacher's logprobs, or for a held-out demonstration the learner's."""
 
 
 class Sampling(NamedTuple):
@@ -61,6 +63,8 @@ class PromptTask:
     """Whether its environments get `eval.env_config`."""
     is_scored: bool = True
     """If false, no reward or environment is called, and the group's payload is one reply's text."""
+    source: str = ""
+    """The source whose rewards, environment or agent it has. It is "" for those of `[llm]`."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,8 @@ class Trajectory:
     """The text to score, where that is not the last turn's as it was sampled."""
     side_calls: list[list[Message]] = field(default_factory=list)
     """For each of an agent's calls that `messages` does not hold, its last two messages."""
+    tools: list[dict[str, Any]] | None = None
+    """The tools that an agent offered in its last call. None for any other episode."""
 
     @property
     def length(self) -> int:

@@ -3,37 +3,37 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, cast
 
 from headrace.analysis.answers import Answer
 from headrace.checkpoint.manifest import Checkpoint
 from headrace.checks.check import Check, Checklist
 from headrace.config import Config
 from headrace.config.llm import LLMConfig
-from headrace.core.protocols import RolloutWorker
+from headrace.core.protocols import RolloutWorker, TokenScorer
 from headrace.core.types import Group, Metrics, ResourceEstimate, Shortfall, Task
-from headrace.diagnose.redact import redact
 from headrace.errors import InputError
 from headrace.llm import metrics, resume
 from headrace.llm.agents.types import AGENT
 from headrace.llm.algorithms.losses import load_loss
-from headrace.llm.data.agent_rows import AgentRows
-from headrace.llm.data.chat import Chat
-from headrace.llm.data.prompts import Prompts
+from headrace.llm.data.demonstrations import Demonstrations
 from headrace.llm.early_stop import EarlyStop
 from headrace.llm.engines.vllm.arguments import arguments, share_the_drivers_gpu, transfer_of
 from headrace.llm.held_out import HeldOut
 from headrace.llm.learner.learner import LLMLearner
+from headrace.llm.learner.scoring import TeacherWorker
 from headrace.llm.model import lora
 from headrace.llm.model.job_memory import JobShape, as_overrides, cache_bytes, estimate, fit
 from headrace.llm.model.learner_memory import ModelShapes
 from headrace.llm.model.loading import ModelInfo, ModelSource, hub_credentials, quantisation
 from headrace.llm.model.parts import is_multimodal
+from headrace.llm.order import RowOrder
 from headrace.llm.preflight import InputsFor, ValidatedInputs
+from headrace.llm.rollout.lazy import LazyRolloutWorker
 from headrace.llm.rollout.worker import LLMRolloutWorker
-from headrace.llm.tasks import Stream, TaskBuilder
+from headrace.llm.sources import Source
+from headrace.llm.tasks import Stream, demonstration_group
+from headrace.llm.teacher import Teacher, find_teacher, require_room, require_same_tokens
 from headrace.runtime.roles import RoleSpec, with_factories
 from headrace.telemetry.trackers import Example
 
@@ -46,7 +46,7 @@ def checked_workload(
     start: Checkpoint | None = None,
 ) -> "LLMWorkload | None":
     """Check the model and the prompts. Returns None if these or the inputs failed a check."""
-    inputs = model = None
+    inputs = model = teacher = None
     with checklist.attempt("data"):
         inputs = inputs_for(resume.has_legacy_data(start))
         checklist.add(inputs.overlaps if inputs else [])
@@ -55,22 +55,28 @@ def checked_workload(
             ModelSource(llm.model, resume.stored_commit(start, llm) or llm.revision).pinned().info()
         )
         load_loss(llm.loss)
-        if llm.engine == "vllm":
+        if llm.engine == "vllm" and config.generates:
             _require_updatable(llm, info)
         if llm.lora_rank:
             lora.targets(info.shapes, llm)
+        if llm.teacher:
+            teacher = find_teacher(llm.teacher, resume.teachers_commit(start, llm))
+            require_same_tokens(info, teacher[1], llm.teacher)
+            size = f"{teacher[1].shapes.num_parameters() / 1e6:,.1f}M parameters"
+            checklist.add([Check("model", "ok", f"the teacher has {size}, and the same tokens")])
         model = info
         at = "" if model.source.is_folder else f" at {(model.source.revision or '')[:12]}"
         summary = f"{model.config.model_type}, {model.shapes.num_parameters() / 1e6:,.1f}M"
         token = "; your hub token goes to the workers" if hub_credentials() else ""
         checklist.add([Check("model", "ok", f"{llm.model}{at}: {summary} parameters{token}")])
     with checklist.attempt("data"):
-        return LLMWorkload(config, llm, inputs, model, start) if inputs and model else None
+        if inputs and model:
+            return LLMWorkload(config, llm, inputs, model, start, teacher)
     return None
 
 
 class LLMWorkload:
-    """A language-model job. A task is one prompt, and a group is the episodes sampled from it."""
+    """A language-model job. A task is one row, and a group is the episodes that come from it."""
 
     saves_hf_model = True
 
@@ -81,87 +87,68 @@ class LLMWorkload:
         inputs: ValidatedInputs,
         model: ModelInfo,
         start: Checkpoint | None = None,
+        teacher: tuple[Teacher, ModelInfo] | None = None,
     ) -> None:
         self.groups_per_step = llm.groups_per_step
+        self.trains_on_samples = llm.algorithm != "sft"
         self.replace_zero_variance = llm.sample_full_batch
         self.blank_record: dict[str, Any] = {"completions": [], "finish_reasons": [], "lengths": []}
         self.env_vars = hub_credentials()
-        self._config, self._model, self.scoring = config, model, inputs.scoring
-        # Workers get the user's code only in serialised form, as part of the `ScoringSpec`.
-        resolved = {
+        self._config, self._model, self._teacher = config, model, teacher and teacher[0]
+        self._legacy_calls = legacy = resume.has_legacy_calls(start)
+        self.sources = sources = {
+            name: Source(config, name, inputs, model, legacy_calls=legacy)
+            for name in config.llm_sources
+        }
+        self._train = {name: source.train for name, source in sources.items() if source.train}
+        self._resolved = {
             "revision": model.source.revision,
             "old_logprobs": resume.old_logprobs(start, llm),
         }
-        code: dict[str, Any] = {"reward": "", "env": None, "env_config": {}, "tools": []}
-        self._llm = llm.model_copy(update=code | {"agent": llm.agent and AGENT} | resolved)
-        self._legacy_calls = legacy = resume.has_legacy_calls(start)
-        self._state = {
-            "old_logprobs": self._llm.old_logprobs,
-            "legacy_data": inputs.train.legacy,
-            "legacy_calls": self._legacy_calls,
-            "model": redact(llm.model),
-            "revision": llm.revision,
-            "commit": model.source.revision,
-        }
-        self.chat = chat = Chat(model.tokenizer, llm, inputs.scoring.tools, legacy_calls=legacy)
-        context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        self._context = context = context if context and context > 0 else None
-        if llm.has_turns:
-            context = min(context or llm.max_episode_tokens, llm.max_episode_tokens)
-        datasets = dict.fromkeys([inputs.train, *inputs.held_out.values()])
-        measured = {
-            rows: Prompts(rows, chat, context, llm) if llm.needs_prompt else AgentRows(rows)
-            for rows in datasets
-        }
-        self._train, prompt_sets = measured[inputs.train], measured.values()
-        self._max_tokens = max(prompts.longest for prompts in prompt_sets) + llm.max_new_tokens
-        if context and llm.has_turns:
-            self._max_tokens = context
-        self._builder = TaskBuilder(llm, chat, config.seed, self._max_tokens)
-        held_out = {name: measured[dataset] for name, dataset in inputs.held_out.items()}
-        self._held_out = HeldOut(config, llm, held_out, self._builder, self.scoring.reward_names)
-        self._transfer = transfer_of(config, llm)
+        # The loss is averaged as for an agent if any source has one.
+        has_agent = any(source.llm.has_agent for source in sources.values())
+        self._llm = self._for_workers(llm, agent=AGENT if has_agent else None)
+        datasets = [*inputs.train.values(), *inputs.held_out.values()]
+        self._state = resume.new_state(llm, self._llm, self._teacher, datasets[0].legacy, legacy)
+        self._max_tokens = max(source.max_tokens for source in sources.values())
+        self._held_out = HeldOut(config, sources)
+        self._transfer = transfer_of(config, llm) if self.trains_on_samples else "portable"
         self.sends_directly = self._transfer != "portable"
         self._shapes = ModelShapes(model.shapes)
+        self._teacher_shapes = teacher and ModelShapes(teacher[1].shapes)
+        if teacher:
+            require_room(teacher[1], self._max_tokens)
         self.vllm_arguments = {}
-        if llm.engine == "vllm":
+        if llm.engine == "vllm" and config.generates:
             adapted = sorted({lora.leaf(name) for name in lora.targets(model.shapes, llm)})
-            cache = cache_bytes(self._job())
+            cache = cache_bytes(self.job_shape())
             self.vllm_arguments = arguments(config, self._llm, self._max_tokens, cache, adapted)
-        self.notes = [note for prompts in prompt_sets for note in prompts.notes]
-        self.notes += [*self._held_out.notes, *_model_notes(config, self._llm, model)]
-        self.notes += [f"{check.found}; {check.fix}" for check in inputs.overlaps]
+        notes = [note for source in sources.values() for note in source.notes]
+        notes += [*self._held_out.notes, *_model_notes(config, self._llm, model)]
+        notes += [f"{check.found}; {check.fix}" for check in inputs.overlaps]
         if self._llm.old_logprobs == "sampler" and not llm.old_logprobs:
-            self.notes.append("this run keeps the loss that it had: llm.old_logprobs=sampler")
-        if held_out and llm.data and not config.eval.every:
-            self.notes.append("eval.data is set, but nothing is evaluated until eval.every is too")
-        if chat.added_text and not llm.has_agent:  # for an agent, its first request shows it
-            self.notes.append(f"this system text tells the model of its tools:\n{chat.added_text}")
-        if llm.has_turns and (note := chat.history_note()):
-            self.notes.append(note)
-        identity = {
-            "llm.model": resume.model_identity(start, llm, model),
-            "llm.data": inputs.train.identity,
-            "the number of rows that fit": str(len(self._train.rows)),
-            "seed": str(config.seed),
-            "llm.prompt_key": llm.prompt_key,
-            "llm.lora_rank": str(llm.lora_rank),
-            "llm.lora_targets": str(lora.named_targets(model.shapes, llm) if llm.lora_rank else []),
-            "llm.lora_alpha": f"{lora.alpha(llm):g}",
-        }
-        self._identity = resume.without_secrets(identity, start)
-        self._epoch, self._order = -1, np.empty(0, np.int64)
+            notes.append("this run keeps the loss that it had: llm.old_logprobs=sampler")
+        if config.held_out_sources and self._train and not config.eval.every:
+            setting = "eval.holdout" if config.eval.holdout else "eval.data"
+            notes.append(f"{setting} is set, but nothing is evaluated until eval.every is too")
+        self.notes = list(dict.fromkeys(notes))
+        self._identity = resume.identity(config, llm, model, sources, start)
         self.restore({})
 
     def roles(self) -> list[RoleSpec]:
-        rollout, learner = self.rollout_factory(), self.learner_factory()
-        return with_factories(self._config, rollout=rollout, learner=learner)
+        config, rollout = self._config, self.rollout_factory()
+        if not config.generates:
+            gpus = config.rollout.gpus_per_worker
+            rollout = functools.partial(LazyRolloutWorker, rollout, self._llm, gpus)
+        return with_factories(
+            config, rollout=rollout, learner=self.learner_factory(), teacher=self._teacher_factory()
+        )
 
     def sizes(self) -> ResourceEstimate:
-        return estimate(self._job())
+        return estimate(self.job_shape())
 
     def fit_memory(self, shortfall: Shortfall) -> ResourceEstimate:
-        job, sizes = fit(self._job(), shortfall)
+        job, sizes = fit(self.job_shape(), shortfall)
         self._llm = job.llm
         return sizes
 
@@ -176,12 +163,17 @@ class LLMWorkload:
         return as_overrides({f"llm.{name}": value for name, value in changes.items()})
 
     def rollout_factory(self) -> Callable[[], RolloutWorker]:
+        sources, llm = self.sources, self._llm
+        if not self._config.generates:
+            llm = llm.model_copy(update={"engine": "native"})
         return functools.partial(
             LLMRolloutWorker,
-            self._llm,
+            llm,
             self._config.rollout,
-            self.scoring,
-            stop_tokens=self._model.stop_tokens | self.chat.stop_tokens,
+            {name: (self._for_workers(one.llm), one.scoring) for name, one in sources.items()},
+            stop_tokens=self._model.stop_tokens.union(
+                *(s.chat.stop_tokens for s in sources.values())
+            ),
             legacy_calls=self._legacy_calls,
             warn_s=self._config.deadlines.warn_s,
             vllm_arguments=self.vllm_arguments,
@@ -189,50 +181,75 @@ class LLMWorkload:
         )
 
     def learner_factory(self) -> Callable[..., LLMLearner]:
+        llm = self._llm
+        if not self.trains_on_samples:  # in SFT, the sampling settings are only an evaluation's
+            llm = llm.model_copy(update={"temperature": 1.0, "top_p": 1.0, "top_k": 0})
         return functools.partial(
             LLMLearner,
-            self._llm,
+            llm,
             self._config.learner,
             seed=self._config.seed,
             transfer=self._transfer,
             shares_gpu=self._config.rollout.colocate,
+            teacher=None if self._config.teacher.workers else self._teacher,
         )
 
     def identity(self) -> dict[str, str]:
         return self._identity
 
     def state(self) -> dict[str, Any]:
-        return self._state  # a task's row and random numbers follow from its index
+        order = self._order.state()  # unless it has any, a task follows from its index
+        return self._state | ({"order": order} if order else {})
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._early_stop = EarlyStop(self._llm)
+        config, self._early_stop = self._config, EarlyStop(self._llm)
+        self._order = RowOrder(
+            {name: selection.rows for name, selection in self._train.items()},
+            _weights(config),
+            config.seed,
+            by_difficulty=self._llm.draw_by_difficulty,
+            max_staleness=config.rollout.max_staleness,
+            state=state.get("order", {}),
+        )
 
     def saved_rollout(self, checkpoint: Path | None) -> RolloutWorker:
         return self.rollout_factory()()  # `llm.model` already points at any checkpoint
 
+    def saved_scorer(self) -> TokenScorer:
+        return self._teacher_factory()() if self._teacher else self.learner_factory()()
+
     def task(self, index: int) -> Task:
-        epoch, place = divmod(index, len(self._train.rows))
-        if epoch != self._epoch:
-            rng = np.random.default_rng([self._config.seed, Stream.SHUFFLE, epoch])
-            self._epoch, self._order = epoch, rng.permutation(self._train.rows)
-        row, sampling = int(self._order[place]), (self._llm.group_size, self._llm.temperature)
-        payload = self._builder.payload(self._train, row, *sampling, (Stream.TRAIN, index))
-        return Task({"row": row, "epoch": epoch}, payload)
+        name, row, epoch = self._order.draw(index)
+        source, rows = self.sources[name], self._train[name]
+        about: dict[str, int | str] = {"source": name} if name else {}
+        about |= {"row": row, "epoch": epoch}
+        if isinstance(rows, Demonstrations):
+            return Task(about, None, result=demonstration_group(rows, row, source.llm))
+        sampling = self._llm.group_size, self._llm.temperature
+        return Task(about, source.builder.payload(rows, row, *sampling, (Stream.TRAIN, index)))
 
     def eval_tasks(self, workers: int) -> list[Task]:
         return self._held_out.tasks()
 
     def generation_tasks(self, prompts: Iterable[Any]) -> list[Task]:
-        context = self.vllm_arguments.get("max_model_len", self._context)
-        return self._builder.unscored(prompts, self._config.eval.temperature or 0.0, context)
+        context = self.vllm_arguments.get("max_model_len", self._model.context)
+        builder = (self.sources.get("") or next(iter(self.sources.values()))).builder
+        return builder.unscored(prompts, self._config.eval.temperature or 0.0, context)
 
     def check(self, group: Group) -> None:
         self._early_stop.check(group)
 
     def summarise(self, groups: Sequence[Group]) -> Metrics:
-        epoch = max(group.id for group in groups) // len(self._train.rows)
-        rewards = metrics.reward_metrics(groups, "reward/", "rewards/")
-        return rewards | metrics.length_metrics(groups, "completion/") | {"epoch": epoch}
+        found = metrics.step_metrics(groups)
+        found["epoch"] = self._order.epoch(max(group.id for group in groups))
+        self._order.end_step(groups)
+        for name in filter(None, self._train):
+            found |= metrics.source_metrics(groups, name)
+        if self._llm.draw_by_difficulty:
+            counts = {name: self._order.rarely_drawn(name) for name in self._train}
+            found["groups/rarely_drawn_rows"] = sum(counts.values())
+            found |= {f"sources/{n}/groups/rarely_drawn_rows": c for n, c in counts.items() if n}
+        return found
 
     def speed(self, groups: Sequence[Group], seconds: float) -> Metrics:
         return {"speed/tokens_per_s": sum(t.length for g in groups for t in g.payload) / seconds}
@@ -250,9 +267,30 @@ class LLMWorkload:
             for text, reward in zip(group.record["completions"][:2], group.rewards, strict=False)
         ]
 
-    def _job(self) -> JobShape:
-        prompt = self._max_tokens - self._llm.max_new_tokens
-        return JobShape(self._config, self._llm, self._shapes, prompt)
+    def job_shape(self) -> JobShape:
+        longest = max(self._max_tokens, *(s.longest_demonstration for s in self.sources.values()))
+        prompt = longest - self._llm.max_new_tokens
+        return JobShape(self._config, self._llm, self._shapes, prompt, self._teacher_shapes)
+
+    def _teacher_factory(self) -> Callable[[], TeacherWorker]:
+        gpus = self._config.teacher.gpus_per_worker
+        return functools.partial(TeacherWorker, self._llm, cast(Teacher, self._teacher), gpus)
+
+    def _for_workers(self, llm: LLMConfig, **changes: Any) -> LLMConfig:
+        """Workers get no rows, and the user's code only as part of a `ScoringSpec`."""
+        code: dict[str, Any] = {
+            "reward": "",
+            "env": None,
+            "env_config": {},
+            "tools": [],
+            "agent": llm.agent and AGENT,
+        }
+        return llm.model_copy(update=code | {"data": ""} | self._resolved | changes)
+
+
+def _weights(config: Config) -> dict[str, float]:
+    mix = config.llm.mix if config.llm else []
+    return {source.name: source.weight for source in mix} or {"": 1}
 
 
 def _require_updatable(llm: LLMConfig, model: ModelInfo) -> None:
@@ -279,7 +317,7 @@ def _model_notes(config: Config, llm: LLMConfig, model: ModelInfo) -> Iterator[s
         yield note
     if llm.chat_template and not (model.source.is_folder or model.tokenizer.chat_template):
         yield f"{llm.model} has no chat template, so prompts reach it as raw text"
-    if llm.engine == "native" and config.rollout.gpus_per_worker:
+    if llm.engine == "native" and config.rollout.gpus_per_worker and config.generates:
         yield (
             "on a GPU, expect the built-in engine to be several times slower than "
             "llm.engine=vllm, and more so for long completions"

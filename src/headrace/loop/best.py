@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
+from headrace.config.metric_names import is_held_out_loss
 from headrace.config.run import CheckpointConfig
 from headrace.core.types import Metrics
 from headrace.telemetry.jsonl import finite
 
 
 class BestEvaluation:
-    """The evaluation with the highest `checkpoint.best_metric`. The earliest wins a tie."""
+    """The evaluation with the best `checkpoint.best_metric`. The earliest wins a tie."""
 
     def __init__(self, settings: CheckpointConfig, stored: dict[str, Any] | None) -> None:
         """`stored` is what `record` gave for the checkpoint that the run resumes."""
@@ -31,6 +32,8 @@ class BestEvaluation:
         # A reward can be hacked, so accuracy decides where the rewards say what is correct.
         is_judged = "eval/judged" in new or "eval/judged" in self._best
         name = self._settings.best_metric or ("eval/accuracy" if is_judged else "eval/reward_mean")
+        if not self._settings.best_metric and "eval/reward_mean" not in new:
+            name = "eval/loss"
         if _value(new, name) > _value(self._best, name):
             self._best = new
 
@@ -38,9 +41,13 @@ class BestEvaluation:
         """Return the `best` entry of a checkpoint's manifest."""
         if not self._best:
             return None
-        return {"step": self.step, "reward": self._best["eval/reward_mean"], "metrics": self._best}
+        return {
+            "step": self.step,
+            "reward": self._best.get("eval/reward_mean"),
+            "metrics": self._best,
+        }
 
 
 def _value(evaluation: dict[str, Any], name: str) -> float:
     value = evaluation.get(name)
-    return -math.inf if value is None else float(value)
+    return -math.inf if value is None else float(-value if is_held_out_loss(name) else value)

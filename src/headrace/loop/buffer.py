@@ -15,7 +15,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from headrace.core.clock import now as monotonic
@@ -25,6 +25,7 @@ from headrace.loop.context import RunContext
 from headrace.loop.cpu_sharing import CpuSharing
 from headrace.loop.group_log import GroupLog, StepStats
 from headrace.loop.hosts import TimedRollout
+from headrace.loop.token_scoring import TokenScoring
 from headrace.loop.weight_sync import WeightSync
 from headrace.loop.workers import RolloutHandle, WorkerPool
 from headrace.telemetry.events import Events
@@ -46,6 +47,12 @@ class GroupState:
     """The worker that has the task. None while the pool has no ready worker."""
     sent_at: float = 0.0
     result: Group | None = None
+
+    def take_given(self, version: int) -> Group | None:
+        """If the task came with its result, make that the group's, and return it."""
+        if given := self.task.result:
+            self.result = replace(given, id=self.id, oldest_version=version, about=self.task.about)
+        return self.result if given else None
 
 
 class Dispatcher:
@@ -177,8 +184,14 @@ class RolloutBuffer:
     """Keeps the rollout workers supplied with tasks, and hands the learner its batches."""
 
     def __init__(
-        self, context: RunContext, schedule: Schedule, weights: WeightSync, cores: CpuSharing
+        self,
+        context: RunContext,
+        schedule: Schedule,
+        weights: WeightSync,
+        cores: CpuSharing,
+        scoring: TokenScoring,
     ) -> None:
+        self.scoring = scoring
         self.position = schedule.start
         """Where a resumed run would go on from, as of the last finished step."""
         self.dispatcher = Dispatcher(weights.pool, context.events)
@@ -280,9 +293,11 @@ class RolloutBuffer:
         if self._in_waves and self.dispatcher.busy:
             return
         arrived, self._wave = sorted(self._wave, key=lambda group: group.id), []
+        self.scoring.begin(arrived)
         with self._changed:
             for group in arrived:
                 if group.id not in self._groups:  # it became stale just as it arrived
+                    self.scoring.forget(group.id)
                     continue
                 if end := self._schedule.accept(group.id, group.outcome, group.oldest_version):
                     self._end([end])
@@ -304,10 +319,15 @@ class RolloutBuffer:
                     ids = self._schedule.admit()
                 states = {group: GroupState(group, context.workload.task(group)) for group in ids}
                 self._groups |= states
-                self.dispatcher.submit(states.values())
+                self.dispatcher.submit(s for s in states.values() if not s.task.result)
+                with self._changed:
+                    for state in states.values():
+                        if group := state.take_given(self._schedule.version):
+                            self._schedule.accept(group.id, group.outcome, group.oldest_version)
             self._cores.rollouts_working(self.dispatcher.busy)
 
     def _end(self, ends: Iterable[GroupEnd]) -> None:
         for end in ends:
             state = self._groups.pop(end.id)
+            self.scoring.forget(end.id)
             self.log.add(end, state.task, state.result)

@@ -40,10 +40,12 @@ class Deadlines:
         self.closing = under("start_s", "closing", moves_data=True)
         self.generating = under("rollout_s", "generating")
         self.training = under("train_s", "training")
+        self.scoring = under("train_s", "scoring tokens")
         self.between_phases = under("train_s", "between two phases")
         sending = under("sync_s", "sending weights")
         saving = under("checkpoint_s", "saving a checkpoint", moves_data=True)
         self.by_method = {
+            "score": self.scoring,
             "weights": sending,
             "load_weights": under("sync_s", "receiving weights"),
             "sleep": under("sync_s", "putting its engine to sleep"),
@@ -54,6 +56,7 @@ class Deadlines:
         self.waits: dict[Phase | None, Deadline] = {
             None: _wait(self.starting, "the workers to start"),
             Phase.WAIT_FOR_GENERATION_BUFFER: _wait(self.generating, "the rollout workers' groups"),
+            Phase.WAIT_FOR_TEACHER: _wait(self.scoring, "the teacher to score the batch"),
             Phase.CONVERT_TO_TRAINING_INPUT: _wait(self.training, "the learner to take its batch"),
             Phase.RUN_TRAINING: _wait(self.training, "the learner to train"),
             Phase.SYNC_WEIGHTS: _wait(sending, "the weights to reach the rollout workers"),

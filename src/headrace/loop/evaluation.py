@@ -18,8 +18,14 @@ class Evaluator:
     """Runs one evaluation at a time, so that each measures a single version."""
 
     def __init__(
-        self, context: RunContext, workers: Workers, buffer: RolloutBuffer, cores: CpuSharing
+        self,
+        context: RunContext,
+        workers: Workers,
+        buffer: RolloutBuffer,
+        cores: CpuSharing,
+        rollout_weights: WeightSync,
     ) -> None:
+        self._rollout_weights = rollout_weights
         self.pending: int | None = None
         """The version that is being evaluated."""
         self._context, self._workers, self._buffer, self._cores = context, workers, buffer, cores
@@ -33,9 +39,9 @@ class Evaluator:
         assert self.pending is None
         self.pending, workers = version, self._workers
         self._states = self._states_of(self.tasks())
-        if workers.evaluators.members:
+        if workers.evaluators.members and (unfinished := _unfinished(self._states)):
             self._weights.send(keep=True)
-            self._dispatcher.submit(self._states)
+            self._dispatcher.submit(unfinished)
         else:
             self._run_on_rollout_workers(self._states)
 
@@ -52,7 +58,7 @@ class Evaluator:
                 # Sharing a batch with these tasks would change the next step's rounding errors.
                 buffer.wait_for(lambda: not buffer.dispatcher.busy or None)
             self._run_on_rollout_workers(states := self._states_of(tasks))
-        return [state.result for state in states if state.result]
+            return self._results(states)
 
     def result(self, *, wait: bool) -> Metrics | None:
         """Return the pending evaluation's metrics, once. None if there is none, or not yet."""
@@ -70,7 +76,7 @@ class Evaluator:
                 return None
         if (version := self.pending) is None:
             return None
-        groups = [state.result for state in self._states if state.result]
+        groups = self._results(self._states)
         self._end()
         return self.conclude(version, groups)
 
@@ -82,16 +88,29 @@ class Evaluator:
             context.directory.require()
             write_answers(answers_file(context.out, version), answers)
             if version and (start := answers_file(context.out, 0)).exists():
-                metrics |= accuracy_change(start, answers, context.config.eval.set_names)
+                metrics |= accuracy_change(start, answers, context.config.set_names)
                 if "eval/accuracy_change" not in metrics:
                     context.events.incident("not_comparable", NOT_COMPARABLE)
         return metrics
 
     def _states_of(self, tasks: list[Task]) -> list[GroupState]:
-        return [GroupState(next(self._ids), replace(task, is_evaluation=True)) for task in tasks]
+        """The tasks that need no worker are finished here, with the learner's current weights."""
+        states = [GroupState(next(self._ids), replace(task, is_evaluation=True)) for task in tasks]
+        given = [state for state in states if state.take_given(self._context.version)]
+        for state, group in zip(given, self._results(given), strict=True):
+            state.result = group
+        return states
+
+    def _results(self, states: list[GroupState]) -> list[Group]:
+        return self._buffer.scoring.finish([state.result for state in states if state.result])
 
     def _run_on_rollout_workers(self, states: list[GroupState]) -> None:
+        if not (states := _unfinished(states)):
+            return
         self._cores.learner_working(False)
+        if not self._context.workload.trains_on_samples:  # so they have not had the weights
+            self._rollout_weights.send(keep=True)
+            self._rollout_weights.release()
         self._buffer.dispatcher.submit(states)
         self._buffer.wait_for(lambda: all(state.result for state in states) or None)
 
@@ -105,3 +124,7 @@ class Evaluator:
     def _end(self) -> None:
         self.pending, self._states = None, []
         self._weights.release()
+
+
+def _unfinished(states: list[GroupState]) -> list[GroupState]:
+    return [state for state in states if not state.result]

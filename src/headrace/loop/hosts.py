@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -19,7 +19,7 @@ from headrace.checkpoint.manifest import Checkpoint
 from headrace.checkpoint.recorder import KeepRequest, Recording, Replayable, UpdateRecorder
 from headrace.checkpoint.storage import Listing, StoragePath
 from headrace.checkpoint.writer import ShareWriter
-from headrace.core.protocols import Learner, Role, RolloutWorker
+from headrace.core.protocols import Learner, Role, RolloutWorker, TokenScorer
 from headrace.core.types import Group, Task, TrainResult
 from headrace.diagnose.failure import RunError
 from headrace.diagnose.probes import available_memory, size
@@ -74,7 +74,14 @@ class RoleHost(Generic[R]):
         self.role.close()
 
 
-class TimedLearner(RoleHost[Learner]):
+class ScorerHost(RoleHost[R]):
+    """A worker whose role is a `TokenScorer` too, if its workload has tokens to score."""
+
+    def score(self, groups: Sequence[Group]) -> list[Group]:
+        return cast(TokenScorer, self.role).score(groups)
+
+
+class TimedLearner(ScorerHost[Learner]):
     """One rank of the learner."""
 
     def __init__(
@@ -174,7 +181,7 @@ class TimedRollout(RoleHost[RolloutWorker]):
         super().__init__(make, gpus)
         self._in_driver = in_driver
         self._evaluating: set[int] = set()
-        self._about: dict[int, dict[str, int]] = {}
+        self._about: dict[int, dict[str, int | str]] = {}
         self.restart_usage()
 
     @property

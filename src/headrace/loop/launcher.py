@@ -12,14 +12,14 @@ import torch
 from headrace.checkpoint.manifest import Checkpoint
 from headrace.checkpoint.rundir import next_file
 from headrace.loop.context import RunContext
-from headrace.loop.hosts import RoleHost, TimedLearner, TimedRollout
+from headrace.loop.hosts import RoleHost, ScorerHost, TimedLearner, TimedRollout
 from headrace.runtime import gpus
 from headrace.runtime.address import FIXED_TIMEOUT_S
 from headrace.runtime.distributed import ProcessGroup, Rendezvous, open_rendezvous
 from headrace.runtime.gpus import GpuAssignment
 from headrace.runtime.liveness import RayLiveness
 from headrace.runtime.placement import actor_options, local_gpus
-from headrace.runtime.roles import EVAL, LEARNER, ROLLOUT, RoleSpec
+from headrace.runtime.roles import EVAL, LEARNER, ROLLOUT, TEACHER, RoleSpec
 from headrace.runtime.worker import Deaths, LocalWorker, Worker, WorkerSpec
 
 
@@ -80,6 +80,7 @@ class WorkerLauncher:
     def _spec(self, name: str) -> WorkerSpec[Any]:
         role, deadlines = self.roles[name], self._context.watchdog.deadlines
         working = deadlines.training if role.name == LEARNER else deadlines.generating
+        working = deadlines.scoring if role.name == TEACHER else working
         make = self._host(role, name)
         return WorkerSpec(name, make, deadlines.starting, working, deadlines.by_method)
 
@@ -97,7 +98,7 @@ class WorkerLauncher:
                 checkpoints=self._context.checkpoints.folder,
                 start=self._start,
             )
-        return partial(RoleHost, role.factory, role.gpus)
+        return partial(ScorerHost if role.name == TEACHER else RoleHost, role.factory, role.gpus)
 
     def _colocated(self, taken: list[GpuAssignment]) -> list[GpuAssignment]:
         return [assigned for assigned in taken if self.roles[assigned.worker].colocated]

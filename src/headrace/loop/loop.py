@@ -22,6 +22,7 @@ from headrace.loop.hosts import TimedLearner, TimedRollout
 from headrace.loop.launcher import WorkerLauncher
 from headrace.loop.saving import Saver
 from headrace.loop.stop_at import MissingMetrics, reached
+from headrace.loop.token_scoring import TokenScoring
 from headrace.loop.update import Update
 from headrace.loop.weight_sync import WeightSync
 from headrace.loop.workers import Workers
@@ -62,8 +63,9 @@ class Loop:
         self._weights = WeightSync(
             workers, workers.rollouts, direct=workload.sends_directly, skip_slow=drop_stale
         )
-        self._weights.send()
-        self._weights.wait()
+        if workload.trains_on_samples:
+            self._weights.send()
+            self._weights.wait()
         workers.may_restart = True
         notes = dict.fromkeys(note for facts in workers.facts.values() for note in facts.notes)
         for note in [*workload.notes, *notes]:
@@ -77,10 +79,12 @@ class Loop:
         self._is_mid_update = False
         self._evaluations: list[Metrics] = []
         stack.callback(self._record_final_usage)
-        self.buffer = buffer = RolloutBuffer(context, self._schedule, self._weights, cores)
+        self.buffer = buffer = RolloutBuffer(
+            context, self._schedule, self._weights, cores, TokenScoring(workers)
+        )
         stack.callback(buffer.close)
         self._update = Update(context, workers.learners, buffer)
-        self.evaluator = Evaluator(context, workers, buffer, cores)
+        self.evaluator = Evaluator(context, workers, buffer, cores, self._weights)
         self.saver = Saver(context, resume_from, workers.learners, buffer, self._metrics)
         stack.callback(self.saver.close)
 
@@ -120,6 +124,11 @@ class Loop:
             with context.phase(Phase.SYNC_WEIGHTS, step):
                 engines = self.workers.rollouts.ready
                 self.workers.wait_all([engine.call(TimedRollout.sleep) for engine in engines])
+        if any(group.needs_logprobs for group in batch):
+            with context.phase(Phase.WAIT_FOR_TEACHER, step) as about:
+                cpu = time.process_time()
+                batch = buffer.scoring.finish(batch, buffer.generate_until)
+                about["cpu"] = time.process_time() - cpu
         groups = None
         try:
             with context.uninterrupted("update"):
@@ -130,10 +139,11 @@ class Loop:
                 metrics |= stats.metrics() | context.workload.summarise(stats.groups)
                 self._metrics.add(step, metrics)
                 groups, self._is_mid_update = stats.groups, False
-            with context.phase(Phase.SYNC_WEIGHTS, step) as about:
-                cpu = time.process_time()
-                self._weights.send()
-                about["cpu"] = time.process_time() - cpu
+            if context.workload.trains_on_samples:
+                with context.phase(Phase.SYNC_WEIGHTS, step) as about:
+                    cpu = time.process_time()
+                    self._weights.send()
+                    about["cpu"] = time.process_time() - cpu
             self._check_stop_at(metrics | self._timings(groups))
             if config.eval.every and self._is_due(config.eval.every):
                 self._evaluate(step)

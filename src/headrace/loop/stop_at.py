@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from headrace.config import Config
-from headrace.config.metric_names import closest, named_metrics
+from headrace.config.metric_names import closest, is_held_out_loss, named_metrics
 from headrace.core.types import Metrics
 from headrace.telemetry.events import Events
 
@@ -11,7 +11,8 @@ from headrace.telemetry.events import Events
 def reached(config: Config, metrics: Mapping[str, float | None]) -> str | None:
     """Say which threshold of `stop_at` a step's metrics reach, if any."""
     for name, threshold in config.stop_at.items():
-        if (value := metrics.get(name)) is not None and value >= threshold:
+        sign = -1 if is_held_out_loss(name) else 1
+        if (value := metrics.get(name)) is not None and sign * value >= sign * threshold:
             return f"{name} is {value:g}, which reaches stop_at ({threshold:g})"
     return None
 

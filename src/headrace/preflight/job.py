@@ -95,8 +95,8 @@ class Preflight:
             return None
         sizes, config = workload.sizes(), self._config
         if plan := self.plan:
-            sizes = workload.fit_memory(lambda size: plan.shortfall(size.rollout, size.learner))
-            self.checklist.add(plan.check_memory(sizes.rollout, sizes.learner))
+            sizes = workload.fit_memory(lambda s: plan.shortfall(s.rollout, s.learner, s.teacher))
+            self.checklist.add(plan.check_memory(sizes.rollout, sizes.learner, sizes.teacher))
         if sizes.note:
             self._changes.append(sizes.note)
             name: Name = "gpu_memory" if config.learner.gpus_per_worker else "host_memory"

@@ -20,7 +20,7 @@ from headrace.runtime import placement
 from headrace.runtime.address import may_grow, start_timeout_s, uses_other_ray
 from headrace.runtime.cpus import cpu_limit
 from headrace.runtime.fit import NodeResources, Placement, ResourceRequest, amounts, fit
-from headrace.runtime.roles import LEARNER, plan_roles
+from headrace.runtime.roles import LEARNER, TEACHER, plan_roles
 
 T = TypeVar("T")
 
@@ -139,23 +139,28 @@ class Plan:
             keys = {HERE}
         return [node for key, node in self.nodes.items() if key in keys]
 
-    def check_memory(self, rollout: Footprint, learner: Footprint) -> Iterator[Check]:
-        for key, roles, sharers in self._occupants(rollout, learner):
+    def check_memory(
+        self, rollout: Footprint, learner: Footprint, teacher: Footprint | None = None
+    ) -> Iterator[Check]:
+        for key, roles, sharers in self._occupants(rollout, learner, teacher):
             checks = [host.host_memory(self.nodes[key], roles)] if roles else []
             checks += host.gpu_memory(self.nodes[key], sharers) if sharers else []
             yield from (self._named(key, check) for check in checks)
 
-    def shortfall(self, rollout: Footprint, learner: Footprint) -> int:
+    def shortfall(
+        self, rollout: Footprint, learner: Footprint, teacher: Footprint | None = None
+    ) -> int:
         """Return the bytes that the nodes lack for workers of these sizes."""
-        every = self._occupants(rollout, learner)
+        every = self._occupants(rollout, learner, teacher)
         return sum(host.shortfall(self.nodes[key], roles, sharers) for key, roles, sharers in every)
 
     def _occupants(
-        self, rollout: Footprint, learner: Footprint
+        self, rollout: Footprint, learner: Footprint, teacher: Footprint | None
     ) -> Iterator[tuple[str, host.Roles, list[host.Roles]]]:
         """Yield each node, the workers on it, and the workers on each of its GPUs in use."""
         placed = self._workers()
-        sizes = {name: learner if self._roles[name].name == LEARNER else rollout for name in placed}
+        own = {LEARNER: learner, TEACHER: teacher}
+        sizes = {name: own.get(self._roles[name].name) or rollout for name in placed}
         for key in self.nodes:
             here = {name: where for name, where in placed.items() if where.node == key}
             roles = {name: sizes[name] for name in here}

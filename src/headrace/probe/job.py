@@ -9,13 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from headrace.checkpoint.resume import initial_checkpoint, require_same_meaning
+from headrace.checkpoint.warm_start import with_warm_start
 from headrace.checks.check import Checklist
 from headrace.config import Config
+from headrace.config.evaluation import EvalConfig
 from headrace.config.root import resolved, user_code
+from headrace.config.run import CheckpointConfig
 from headrace.diagnose.diagnosis import diagnose
 from headrace.diagnose.exceptions import event_of
 from headrace.diagnose.failure import RunError
 from headrace.errors import InputError
+from headrace.llm.rewards.loading import own_limit
 from headrace.posix import prefer_huge_pages
 from headrace.probe.layout import in_this_process
 from headrace.probe.report import ProbeReport, progress
@@ -23,15 +27,17 @@ from headrace.sandbox.code_upload import frozen
 from headrace.watchdog import heartbeat
 from headrace.watchdog.postmortem import ON_THIS_NODE, with_notes
 from headrace.watchdog.watched import DeadlineExceeded, WatchedProcess
-from headrace.workloads import check_job
+from headrace.workloads import check_job, workload_of
 
 
 def probe_job(job: Config) -> ProbeReport:
     """Probe a job. Raises `InputError` and `RunError` where training would."""
-    job = resolved(job)
+    job, notes = with_warm_start(resolved(job))
     try:
         with frozen(user_code(job)), _watched():
-            return _probe(job)
+            report = _probe_mix(job) if job.llm and job.llm.mix else _probe(job)
+        report.notes += notes
+        return report
     except (InputError, RunError):
         raise
     except DeadlineExceeded as hang:
@@ -51,6 +57,22 @@ def _watched() -> Iterator[None]:
             yield
             if sys.platform != "win32":  # a simulator written in C may have text in its buffer
                 ctypes.CDLL(None).fflush(None)
+
+
+def _probe_mix(job: Config) -> ProbeReport:
+    """Probe each source as a job of its own, after checking them together."""
+    assert job.llm is not None
+    workload_of(in_this_process(job)[0])
+    report = ProbeReport()
+    for name, llm in job.llm.sources.items():
+        progress(f"probing the source {name}")
+        alone = {
+            "llm": llm.model_copy(update={"rate_limit": own_limit(llm)}),
+            "eval": EvalConfig(pass_reward=job.eval.pass_reward),
+            "checkpoint": CheckpointConfig(init_from=job.checkpoint.init_from),
+        }
+        report.add_source(name, _probe(job.model_copy(update=alone)))
+    return report
 
 
 def _probe(job: Config) -> ProbeReport:

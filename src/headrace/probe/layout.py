@@ -24,6 +24,8 @@ def in_this_process(job: Config) -> tuple[Config, list[str]]:
         "rollout.colocate": False,
         "rollout.reward_processes": max(rollout.reward_processes, 1),
         "learner.workers": 0,
+        "teacher.workers": 0,
+        "teacher.gpus_per_worker": 0,
     }
     if rollout.call_timeout_s == RolloutConfig().call_timeout_s:  # longer than a whole probe
         changes["rollout.call_timeout_s"] = _CALL_TIMEOUT_S

@@ -2,7 +2,7 @@
 
 import sys
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from headrace.analysis.intervals import wilson
@@ -34,6 +34,21 @@ class ProbeReport:
 
     def record(self, **values: Any) -> None:
         self._values |= values
+
+    def add_source(self, name: str, own: "ProbeReport") -> None:
+        """Add the probe of one source of a mix."""
+        parts = [
+            f"the source {name}, as if the run had no other",
+            own.conversation,
+            "\n".join(own._lines),
+        ]
+        self.conversation = "\n\n".join(filter(None, [self.conversation, *parts]))
+        self.notes += [note for note in own.notes if note not in self.notes]
+        self.findings += [
+            replace(f, summary=f"in the source {name}, {f.summary}") for f in own.findings
+        ]
+        self.doubt = self.doubt or (own.doubt and f"in the source {name}, {own.doubt}")
+        self._values.setdefault("sources", {})[name] = own.to_json()
 
     @property
     def verdict(self) -> str:

@@ -83,3 +83,7 @@ def largest_first(entries: list[Entry]) -> list[Entry]:
         return entry["finite"], -abs(entry["share"]) if math.isfinite(entry["share"]) else 0
 
     return sorted(entries, key=rank)
+
+
+def row_name(entry: Entry) -> str:
+    return f"{entry['row']} of {entry['source']}" if "source" in entry else str(entry["row"])

@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.diagnose.failure import shorten
 from headrace.diagnose.redact import printable
-from headrace.replay.result import MOST_SHOWN, Entry, Replay
+from headrace.replay.result import MOST_SHOWN, Entry, Replay, row_name
 
 _Columns = dict[str, Callable[[Entry], Any]]
 _MOST_REWARDS = 8
@@ -84,13 +84,13 @@ def _place(token: Entry) -> str:
 _GROUPS: _Columns = {
     "share": _share,
     "norm": lambda group: _number(group["grad_norm"]),
-    "row": lambda group: group["row"],
+    "row": row_name,
     "rewards": _rewards,
     "prompt": lambda group: repr(shorten(group["prompt"], 60)),
 }
 _TOKENS: _Columns = {
     "share": _share,
-    "row": lambda token: token["row"],
+    "row": row_name,
     "completion": _place,
     "advantage": lambda token: _number(token["advantage"]),
     "logprob": lambda token: _number(token["logprob"]),

@@ -11,7 +11,7 @@ from headrace.config.objects import OBJECT
 from headrace.llm.algorithms.grpo import ADVANTAGES
 from headrace.llm.algorithms.losses import POLICY_LOSSES
 from headrace.llm.learner.recording import RecordedTurn
-from headrace.replay.result import Entry, Explanation
+from headrace.replay.result import Entry, Explanation, row_name
 
 _LARGE = 10.0
 """An advantage is large at this many times the usual, and a derivative at this many advantages."""
@@ -34,18 +34,26 @@ def advise(
         )
     if not tokens[0]["finite"]:
         return _nonfinite_tokens(llm, turns, tokens[0])
-    if advice := _large_token(llm, turns, groups, tokens[0]):
+    if llm.algorithm == "grpo" and (advice := _large_token(llm, turns, groups, tokens[0])):
         return advice
     if not groups[0]["finite"]:
         return Explanation(
             "the loss's derivatives are finite, but the model's backward pass is not, for row "
-            f"{groups[0]['row']}",
+            f"{row_name(groups[0])}",
             _precision_fix(llm),
+        )
+    if groups[0]["share"] > 0.5 and llm.algorithm != "grpo":
+        whose = "its demonstration" if llm.algorithm == "sft" else "the teacher's view of it"
+        return Explanation(
+            f"row {row_name(groups[0])} carries {groups[0]['share']:.0%} of the gradient, as the "
+            f"model is far from {whose}",
+            "check that row, and correct or remove it if it is wrong. If other rows do the same, "
+            "lower learner.lr or raise llm.groups_per_step",
         )
     if groups[0]["share"] > 0.5:
         return Explanation(
-            f"row {groups[0]['row']} carries {groups[0]['share']:.0%} of the gradient, though its "
-            "advantages and the loss's derivatives are of an ordinary size",
+            f"row {row_name(groups[0])} carries {groups[0]['share']:.0%} of the gradient, though "
+            "its advantages and the loss's derivatives are of an ordinary size",
             "check that row and its rewards, and correct or remove it if they are wrong. If other "
             "rows do the same, lower learner.lr or raise llm.groups_per_step",
         )
@@ -69,7 +77,7 @@ def _nonfinite_tokens(llm: LLMConfig, turns: list[RecordedTurn], first: Entry) -
         return Explanation(cause, _precision_fix(llm))
     cause = (
         f"the derivative of {_loss_name(llm)} is not finite {among(cut & uncut)}, first in row "
-        f"{first['row']}, though their logprobs and advantages are finite"
+        f"{row_name(first)}, though their logprobs and advantages are finite"
     )
     if llm.loss in POLICY_LOSSES:
         return Explanation(cause, _built_in_loss_fix(llm))
@@ -84,7 +92,7 @@ def _large_token(
     llm: LLMConfig, turns: list[RecordedTurn], groups: list[Entry], token: Entry
 ) -> Explanation | None:
     """Explain the token with the largest share by its advantage, the loss, or its staleness."""
-    advantage, derivative, row = abs(token["advantage"]), abs(token["derivative"]), token["row"]
+    advantage, derivative, row = abs(token["advantage"]), abs(token["derivative"]), row_name(token)
     group = next(group for group in groups if group["id"] == token["group"])
     if derivative > _LARGE * max(advantage, 1 if llm.kl_coef else 0):
         cause = (

@@ -43,6 +43,8 @@ def replay_llm(kept: KeptStep) -> Attribution:
     gradient_of = functools.partial(_gradient, policy, TokenBudget(llm, policy, SINGLE))
 
     groups = kept.groups("id", "row", "prompt", "rewards", "completions", "staleness")
+    for group, stored in zip(groups, kept.manifest["groups"], strict=True):
+        group |= {"source": stored["source"]} if "source" in stored else {}
     by_group: list[list[RecordedTurn]] = [[] for _ in groups]
     for turn in turns:
         by_group[turn.place[0]].append(turn)
@@ -89,7 +91,7 @@ def _gradient(
     collate = functools.partial(batches.collate, version=0, array_names=(), device=policy.device)
 
     def accumulate() -> None:
-        limit = None if policy.capabilities.no_packing else budget.tokens
+        limit = policy.packing(budget.tokens)
         runs = batches.micro_batches([list(group) for group in samples], limit, collate)
         for batch, outputs in policy.forward(runs, budget.tokens):
             recorded = np.concatenate([values[sample][2:] for sample in batch.samples], axis=1)
@@ -135,7 +137,7 @@ def _top_tokens(turns: list[RecordedTurn], groups: list[Entry], tokenizer: Any) 
             "share": shares[index],
             "finite": bool(is_finite[index]),
             "group": group["id"],
-            "row": group["row"],
+            **{key: group[key] for key in ("source", "row") if key in group},
             "completion": turn.place[1],
             "turn": turn.place[2],
             "position": position,

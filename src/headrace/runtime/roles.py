@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.config import Config
 
-ROLLOUT, EVAL, LEARNER = "rollout", "eval", "learner"
+ROLLOUT, EVAL, LEARNER, TEACHER = "rollout", "eval", "learner", "teacher"
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ def plan_roles(config: Config) -> list[RoleSpec]:
     ]
     if config.evaluators:
         roles.insert(1, RoleSpec(EVAL, config.evaluators, rollout.gpus_per_worker, "rollout"))
+    if (teacher := config.teacher).workers:
+        roles.append(RoleSpec(TEACHER, teacher.workers, teacher.gpus_per_worker, "teacher"))
     return roles
 
 

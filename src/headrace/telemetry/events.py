@@ -1,6 +1,7 @@
 """Writing `events.jsonl`: timed spans, usage records and incidents, from every worker."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ class Phase(StrEnum):
     """What the loop is doing. Each is timed as `timing/<phase>`."""
 
     WAIT_FOR_GENERATION_BUFFER = auto()
+    WAIT_FOR_TEACHER = auto()
     CONVERT_TO_TRAINING_INPUT = auto()
     RUN_TRAINING = auto()
     SYNC_WEIGHTS = auto()
@@ -58,7 +60,7 @@ class Events:
         self._writer = JsonlWriter(path)
         self._progress, self._sinks = progress, sinks
         self._announced: set[str] = set()
-        self._seconds = dict.fromkeys(Phase, 0.0)
+        self.reset_timings()
 
     @contextmanager
     def timed(self, phase: Phase, step: int) -> Iterator[Record]:
@@ -86,7 +88,8 @@ class Events:
         return {f"timing/{phase}": value for phase, value in self._seconds.items()}
 
     def reset_timings(self) -> None:
-        self._seconds = dict.fromkeys(Phase, 0.0)
+        usual: list[Phase] = [phase for phase in Phase if phase is not Phase.WAIT_FOR_TEACHER]
+        self._seconds = defaultdict(float, dict.fromkeys(usual, 0.0))
 
     def span(self, role: str, span: Span, **about: Any) -> None:
         self.write({"type": "span", "role": role, **vars(span), **about})

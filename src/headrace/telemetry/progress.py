@@ -27,6 +27,7 @@ _PACE_WINDOW = 20  # steps
 _EVERY_LINE_UP_TO = 50  # steps; a longer run of quick ones would flood the terminal
 _LINE_EVERY_S = 1
 _ACCURACY = re.compile(r"eval/(?!rewards/)([^/]+/)?accuracy")
+_LOSS = re.compile(r"eval/(?!rewards/)([^/]+/)?loss")
 
 
 class Progress:
@@ -89,11 +90,12 @@ class Progress:
         return f"step {step:>{len(str(self._steps))}}/{self._steps}"
 
     def _line(self, metrics: Metrics) -> str:
-        reward, seconds = metrics["reward/mean"], metrics["timing/step"]
-        depth = metrics["async/gen_buffer_qsize_at_wait_start"]
+        seconds, depth = metrics["timing/step"], metrics["async/gen_buffer_qsize_at_wait_start"]
+        has_no_episode = math.isnan(metrics.get("reward/mean", 0))
+        results = [f"{label} {value}" for label, value in training_summary(metrics).items()]
         parts = [
             self._label(self._done),
-            "no episode yet" if math.isnan(reward) else f"reward {reward:.3f}",
+            *(["no episode yet"] if has_no_episode else results),
             f"{seconds:5.{1 if seconds >= 1 else 2}f} s",
             *(f"{value:4.0f} {_unit(name)}" for name, value in metrics.items() if "speed/" in name),
             f"buffer {depth:.0f}/{metrics['async/gen_buffer_maxsize']:.0f}",
@@ -117,11 +119,22 @@ class Progress:
         return row
 
 
+def training_summary(metrics: Metrics) -> dict[str, str]:
+    """Word a step's main results, by their labels. SFT has only a loss."""
+    names = {"reward": "reward/mean", "teacher KL": "policy/teacher_kl"}
+    if metrics.keys().isdisjoint(names.values()):
+        names = {"loss": "policy/loss"}
+    return {label: f"{metrics[name]:.3f}" for label, name in names.items() if name in metrics}
+
+
 def held_out_summary(metrics: Metrics) -> dict[str, str]:
     """Word an evaluation's main results, by their labels."""
     rows = {}
     if "eval/reward_mean" in metrics:
         rows["held-out reward"] = f"{metrics['eval/reward_mean']:.3f}"
+    for name in filter(_LOSS.fullmatch, metrics):
+        label = name.removeprefix("eval/").replace("/", " ")
+        rows[f"held-out {label}" if label == "loss" else label] = f"{metrics[name]:.3f}"
     for prefix in (name.removesuffix("accuracy") for name in metrics if _ACCURACY.fullmatch(name)):
         parts = [estimate(metrics, f"{prefix}accuracy")]
         if (change := f"{prefix}accuracy_change") in metrics:

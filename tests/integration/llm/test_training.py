@@ -35,7 +35,8 @@ def test_the_run_directory(config, data, out):
         rewards = [reward for group in in_step for reward in group["rewards"]]
         assert line["reward/mean"] == pytest.approx(statistics.fmean(rewards))
         assert line["async/staleness_max"] == max(group["staleness"] for group in in_step)
-        assert 0 < sum(line[f"timing/{phase}"] for phase in Phase) <= line["timing/step"]
+        phases = set(Phase) - {Phase.WAIT_FOR_TEACHER}
+        assert 0 < sum(line[f"timing/{phase}"] for phase in phases) <= line["timing/step"]
     for group in groups:
         assert [sum(map(str.isdigit, text)) / 8 for text in group["completions"]] == group[
             "rewards"

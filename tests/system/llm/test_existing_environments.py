@@ -5,7 +5,7 @@ from contextlib import closing
 
 from fake_openenv import FakeOpenEnv
 from headrace import Config
-from headrace.llm.data.dataset import read_dataset
+from headrace.llm.data.reading import read_dataset
 from headrace.llm.data.rows import Keys
 from tiny import fit, run_command
 

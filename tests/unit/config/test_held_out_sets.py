@@ -31,7 +31,7 @@ def test_each_source_is_a_path_from_where_it_was_given(tmp_path, monkeypatch):
         ("eval.data.rewards=a.jsonl", "another name"),
         ("eval.data.a/b=a.jsonl", "cannot name a set"),
         ("eval.data.dev=3", "dev should name a file"),
-        ('eval.data=["a", "b"]', "name each of several"),
+        ("eval.data=[]", "name each of several"),
         ("eval.data={}", "give one source"),
         ("eval.env_config.a=1", "without llm.env"),
     ],

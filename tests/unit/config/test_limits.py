@@ -136,7 +136,7 @@ def test_huge_settings_are_refused(tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"llm": LLM | {"data": [{"prompt": "1+1=?", "answer": "2"}] * 10_000}},
+        {"llm": LLM | {"data": [["1+1=?", "2"]] * 10_000}},
         {"llm": LLM | {"stop": [1] * 10_000}},
         {"llm": LLM | {"engine": "x" * 100_000}},
         {"llm": LLM | {"x" * 100_000: 1}},

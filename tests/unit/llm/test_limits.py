@@ -15,8 +15,8 @@ from headrace import InputError
 from headrace.config.llm import LLMConfig
 from headrace.diagnose.failure import Cause
 from headrace.llm.data.chat import Chat
-from headrace.llm.data.dataset import read_dataset
 from headrace.llm.data.prompts import Prompts
+from headrace.llm.data.reading import read_dataset
 from headrace.llm.data.rows import Keys
 from headrace.llm.envs.server import EnvRequest, EnvServer, plan_episodes
 from headrace.llm.envs.tools import Toolbox

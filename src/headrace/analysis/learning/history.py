@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,12 @@ LENGTH, GRADIENT = "completion/length_mean", "policy/grad_norm"
 # These are derived. The logprob gap is split by whether a step had any stale group.
 WITH_GRADIENT, GROUPS, FRESH_GAP, STALE_GAP = "with gradient", "groups", "fresh gap", "stale gap"
 
-_PLAIN = (SPREAD, ENTROPY, TRUNCATION, LENGTH, "policy/std", "policy/approx_kl", "policy/lr")
+LOSS, TEACHER_KL, HELD_OUT_LOSS = "policy/loss", "policy/teacher_kl", "eval/loss"
+
+_PLAIN = (
+    *(SPREAD, ENTROPY, TRUNCATION, LENGTH, LOSS, TEACHER_KL),
+    *("policy/std", "policy/approx_kl", "policy/lr"),
+)
 _WATCHED_FOR_JUMPS = (REWARD, LENGTH, ENTROPY)
 _RECENT_STEPS, _FEWEST_STEPS = 20, 8
 _MOST_EVENTS = 20
@@ -43,6 +48,10 @@ class History:
         self.series: defaultdict[str, Series] = defaultdict(Series)
         self.evaluations: dict[str, Metrics] = {}
         """The lines of the `first`, `best` and `last` evaluations."""
+        self.losses: dict[str, Metrics] = {}
+        """The same, for evaluations that measured a loss."""
+        self.sources: defaultdict[str, History] = defaultdict(History)
+        """For each source of a mix, its own metrics, under the names that a whole run's have."""
         self.spikes: list[Jump] = []
         self.jumps: list[Jump] = []
         """The first and the latest sudden changes in reward, length and entropy."""
@@ -54,7 +63,12 @@ class History:
         if "step" not in metrics or metrics["step"] < self.step:  # the file was edited
             return
         if "eval/reward_mean" in metrics:
-            self._add_evaluation(metrics)
+            name = "eval/accuracy" if "eval/accuracy" in metrics else "eval/reward_mean"
+            _rank(self.evaluations, metrics, name, sign=1)
+        if HELD_OUT_LOSS in metrics:
+            _rank(self.losses, metrics, HELD_OUT_LOSS, sign=-1)
+        for source, own in _by_source(metrics, self.sources).items():
+            self.sources[source].add(own)
         if (step := int(metrics["step"])) == self.step:
             return
         spread = self.latest.get(SPREAD, 0)
@@ -70,13 +84,6 @@ class History:
                 if _is_sudden(name, metrics[name], recent, spread):
                     _keep(self.jumps, Jump(step, name, metrics[name], sum(recent) / len(recent)))
                 recent.append(metrics[name])
-
-    def _add_evaluation(self, metrics: Metrics) -> None:
-        name = "eval/accuracy" if "eval/accuracy" in metrics else "eval/reward_mean"
-        self.evaluations.setdefault("first", metrics)
-        if metrics[name] >= self.evaluations.get("best", {}).get(name, -math.inf):
-            self.evaluations["best"] = metrics
-        self.evaluations["last"] = metrics
 
     def _add_series(self, step: int, metrics: Metrics) -> None:
         series = self.series
@@ -98,6 +105,31 @@ class History:
         if "policy/logprob_gap" in metrics:
             name = STALE_GAP if metrics.get("async/staleness_max") else FRESH_GAP
             series[name].add(step, metrics["policy/logprob_gap"])
+
+
+def _rank(evaluations: dict[str, Metrics], new: Metrics, name: str, sign: int) -> None:
+    evaluations.setdefault("first", new)
+    if sign * new[name] >= sign * evaluations.get("best", {}).get(name, -sign * math.inf):
+        evaluations["best"] = new
+    evaluations["last"] = new
+
+
+def _by_source(metrics: Metrics, known: Collection[str]) -> dict[str, Metrics]:
+    """Split a line's metrics by source. A held-out set counts for the source of its name."""
+    lines: defaultdict[str, Metrics] = defaultdict(lambda: {"step": metrics["step"]})
+    sources = set(known)
+    for name in metrics:
+        kind, _, rest = name.partition("/")
+        source, is_nested, own = rest.partition("/")
+        if is_nested and kind in ("sources", "eval") and source not in ("rewards", "info"):
+            lines[source][own if kind == "sources" else f"eval/{own}"] = metrics[name]
+            # Step 0 is evaluated before any source has been trained on.
+            sources.update([source] if kind == "sources" or not metrics["step"] else [])
+    for line in lines.values():
+        count = line.get("groups/count", 0)
+        line["groups/trained"] = round(count * line.get("groups/with_gradient", 0))
+        line["groups/zero_variance"] = count - line["groups/trained"]
+    return {source: line for source, line in lines.items() if source in sources}
 
 
 def _is_representative(metrics: Metrics) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 from headrace.analysis.learning.finding import Finding
 from headrace.analysis.learning.history import History
 from headrace.analysis.learning.records import RunRecords
-from headrace.analysis.learning.verdict import Check, find
+from headrace.analysis.learning.verdict import Found, find
 from headrace.analysis.settings import read_settings
 from headrace.core.types import Metrics
 from headrace.telemetry.jsonl import read_jsonl
@@ -19,7 +19,7 @@ class LearningMonitor:
     def __init__(self, folder: Path) -> None:
         self._folder, self._history = folder, History()
         self._settings = read_settings(folder)
-        self._known: set[Check] = set()
+        self._known: set[Found] = set()
         self._next_step = 0
 
     def rewind(self) -> None:

@@ -20,8 +20,15 @@ class RunRecords:
     """A run at one moment. Files are read only when a check asks for them."""
 
     def __init__(
-        self, history: History, folder: Path, settings: Settings, *, has_failed: bool = False
+        self,
+        history: History,
+        folder: Path,
+        settings: Settings,
+        *,
+        has_failed: bool = False,
+        source: str | None = None,
     ) -> None:
+        self._source = source
         self.history, self.folder, self.step = history, folder, history.step
         self._settings, self._has_failed = settings, has_failed
         self.is_llm = "env_steps" not in history.latest
@@ -36,6 +43,24 @@ class RunRecords:
         value = self._settings.get(name)
         kinds = (int, float) if type(default) in (int, float) else type(default)
         return value if isinstance(value, kinds) else default
+
+    @cached_property
+    def sources(self) -> dict[str, "RunRecords"]:
+        """The records of each source of a mix, as if it were a run by itself."""
+        entries = [one for one in self.setting("llm.data", []) if isinstance(one, dict)]
+        found = {}
+        for entry in entries if self._source is None else ():
+            if history := self.history.sources.get(name := str(entry.get("name"))):
+                own: Settings = {"llm.reward_weights": []} if "reward" in entry else {}
+                settings = self._settings | own | {f"llm.{key}": entry[key] for key in entry}
+                found[name] = RunRecords(
+                    history, self.folder, settings, has_failed=self._has_failed, source=name
+                )
+        return found
+
+    @property
+    def algorithm(self) -> str:
+        return str(self.setting("llm.algorithm", "grpo"))
 
     def series(self, name: str) -> Series:
         return self.history.series.get(name) or Series()
@@ -108,7 +133,8 @@ class RunRecords:
 
     def groups(self, steps: Steps) -> list[list[LoggedCompletion]]:
         if steps not in self._groups:
-            self._groups[steps] = read_groups(self.folder / "groups.jsonl", steps)
+            groups = read_groups(self.folder / "groups.jsonl", steps)
+            self._groups[steps] = [g for g in groups if self._source in (None, g[0].source)]
         return self._groups[steps]
 
     def samples(self, steps: Steps) -> list[LoggedCompletion]:
@@ -120,8 +146,9 @@ class RunRecords:
 
     def rows_of(self, step: int) -> list[str]:
         """Return a line that names the rows of a step, or none for Gymnasium."""
-        rows = sorted({sample.row for sample in self.samples(Steps(step, step))})
-        named = ", ".join(map(str, rows[:_ROWS_NAMED]))
+        samples = sorted(self.samples(Steps(step, step)), key=lambda s: (s.source, s.row))
+        rows = list(dict.fromkeys(sample.row_name for sample in samples))
+        named = ", ".join(rows[:_ROWS_NAMED])
         more = ", and others that groups.jsonl lists" if len(rows) > _ROWS_NAMED else ""
         return [f"step {step} had the rows {named}{more}"] if rows else []
 
@@ -149,4 +176,4 @@ def _score(sample: LoggedCompletion) -> float:
 
 def examples(samples: Sequence[LoggedCompletion]) -> list[str]:
     """Quote a few of the latest completions, from different rows."""
-    return [str(sample) for sample in {s.row: s for s in samples}.values()][-_EXAMPLES:]
+    return [str(sample) for sample in {s.row_name: s for s in samples}.values()][-_EXAMPLES:]

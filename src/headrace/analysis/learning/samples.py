@@ -29,11 +29,16 @@ class LoggedCompletion:
     correct: bool | None
     """None unless a reward said so."""
     is_cut: bool
+    source: str = ""
+
+    @property
+    def row_name(self) -> str:
+        return f"{self.row} of {self.source}" if self.source else str(self.row)
 
     def __str__(self) -> str:
         prompt = shorten(self.prompt, _PROMPT_CHARACTERS)
         verdict = {None: "", True: ", correct", False: ", wrong"}[self.correct]
-        about = f"step {self.step}, row {self.row}, reward {number(self.reward)}{verdict}"
+        about = f"step {self.step}, row {self.row_name}, reward {number(self.reward)}{verdict}"
         return f"{prompt!r} -> {shorten(self.text, _COMPLETION_CHARACTERS)!r} ({about})"
 
 
@@ -89,6 +94,7 @@ def _samples(record: dict[str, Any]) -> list[LoggedCompletion]:
             parts={name: float(v[at]) for name, v in parts.items() if v[at] is not None},
             correct=None if not correct or correct[at] is None else bool(correct[at]),
             is_cut=record["finish_reasons"][at] == "length",
+            source=str(record.get("source", "")),
         )
         for at, (text, reward) in enumerate(zip(texts, record["rewards"], strict=False))
         if reward is not None

@@ -99,7 +99,7 @@ def too_hard_or_easy(run: RunRecords) -> Finding | None:
     summary = f"{few}, because the model gets most prompts wrong every time"
     fix = (
         "check that the reward accepts a right answer; if it does, add easier rows, give partial "
-        "credit, start from a stronger model, or raise llm.group_size"
+        "credit, warm the model up with llm.algorithm=sft, or raise llm.group_size"
     )
     return Finding("too_hard", began, summary, fix, evidence, examples(wrong))
 

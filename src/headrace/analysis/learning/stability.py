@@ -85,7 +85,7 @@ def gradient_spike(run: RunRecords) -> Finding | None:
     samples = run.samples(Steps(step, step))
     middle = fmean([sample.reward for sample in samples] or [0])
     outliers = sorted(samples, key=lambda sample: abs(sample.reward - middle))[-1:]
-    look = "look for an outlier in that step's rewards"
+    look = f"look for an outlier in that step's {'rows' if run.algorithm == 'sft' else 'rewards'}"
     if (run.folder / "replay" / f"step-{step}").is_dir():
         look = f"run headrace replay on this run and step {step}, to see what carries the gradient"
     fix = f"{look}; if the data is sound, {lower_lr(run)}"

@@ -9,6 +9,7 @@ from headrace.analysis.learning.finding import Finding
 from headrace.analysis.report.comparison import SeedGroup
 from headrace.analysis.report.curves import WITH_GRADIENT, Bin, Curves, aligned
 from headrace.analysis.report.reading import Run
+from headrace.analysis.settings import read_settings
 from headrace.telemetry.events import Record
 
 _POINTS_OF_LARGE_CHART, _POINTS_OF_SMALL_CHART = 1000, 300
@@ -39,8 +40,23 @@ def _charts(runs: Sequence[Run]) -> Iterator[_Chart]:
 
     yield _Chart("Accuracy", both("reward/correct", "eval/accuracy"), "share", "results")
     yield _Chart("Reward", both("reward/mean", "eval/reward_mean"), "any", "results")
+    algorithms = {read_settings(run.folder).get("llm.algorithm") for run in runs}
+    if is_sft := "sft" in algorithms:
+        yield _Chart("Loss", both("policy/loss", "eval/loss"), section="results")
+    if "distill" in algorithms:
+        yield _Chart(
+            "KL from the teacher", both("policy/teacher_kl", "eval/loss"), "any", "results"
+        )
     for name in names("sets"):
         yield _Chart(f"Accuracy on {name}", {f"eval/{name}/accuracy": _HELD_OUT}, "share")
+        yield _Chart(f"Loss on {name}", {f"eval/{name}/loss": _HELD_OUT}, "any")
+    for name in names("sources"):
+        own = f"sources/{name}/"
+        yield _Chart(f"Reward on {name}", {f"{own}reward/mean": _TRAINING}, "any")
+        if algorithms & {"sft", "distill"}:
+            yield _Chart(f"Training loss on {name}", {f"{own}policy/loss": _TRAINING}, "any")
+        else:
+            yield _Chart(f"Groups of {name} with a gradient", {own + WITH_GRADIENT: ""}, "share")
     for name in (*names("rewards"), *names("numbers")):
         yield _Chart(f"rewards/{name}", both(f"rewards/{name}", f"eval/rewards/{name}"), "any")
     if is_gym := any(run.workload == "gym" for run in runs):
@@ -54,7 +70,7 @@ def _charts(runs: Sequence[Run]) -> Iterator[_Chart]:
     yield _Chart("Gradient norm", {_GRADIENT_NORM: ""}, has_spikes=True)
     yield _Chart("Clip fraction", {"policy/clipfrac": ""}, "share")
     yield _Chart("Logprob gap", {"policy/logprob_gap": ""})
-    if not is_gym:  # in Gymnasium, every group gives one
+    if not (is_gym or is_sft):  # for those, every group gives one
         yield _Chart("Groups with a gradient", {WITH_GRADIENT: ""}, "share")
     buffer = {
         "async/gen_buffer_qsize_at_wait_start": "at a step's start",

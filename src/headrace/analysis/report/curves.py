@@ -17,16 +17,20 @@ _METRICS = frozenset({
     "reward/mean", "reward/correct", "eval/reward_mean", "eval/accuracy",
     "completion/length_mean", "episode/length_mean", "eval/length_mean",
     "completion/truncation_rate", "eval/truncation_rate",
+    "policy/loss", "eval/loss", "policy/teacher_kl",
     "policy/entropy", "policy/kl", "policy/approx_kl", "policy/grad_norm", "policy/clipfrac",
     "policy/logprob_gap", "async/gen_buffer_qsize_at_wait_start", "async/gen_buffer_maxsize",
     "async/staleness_max", "async/staleness_mean", "async/keep_rate", "timing/step", WITH_GRADIENT,
 })  # fmt: skip
-# The metrics that users name: those of each reward, of a reward's own numbers, and of each set.
+# The metrics that users name: those of each reward, of a reward's own numbers, of each set and
+# of each source.
 _NAMED = re.compile(
-    r"(?:eval/)?rewards/(?:(?P<rewards>[^/]+)|(?P<numbers>.+))|eval/(?P<sets>[^/]+)/accuracy",
+    r"(?:eval/)?rewards/(?:(?P<rewards>[^/]+)|(?P<numbers>.+))"
+    r"|eval/(?P<sets>[^/]+)/(?:accuracy|loss)"
+    r"|sources/(?P<sources>[^/]+)/(?:reward/mean|policy/loss|groups/with_gradient)",
     re.DOTALL,
 )
-_MOST_NAMES = 12  # of each of those three kinds
+_MOST_NAMES = 12  # of each of those kinds
 
 
 @dataclass(slots=True)
@@ -89,8 +93,8 @@ class Curves:
     def __init__(self) -> None:
         self.by_metric: defaultdict[str, Curve] = defaultdict(Curve)
         """An interval's ends have the suffixes `_low` and `_high`, as in `metrics.jsonl`."""
-        self.names: dict[str, list[str]] = {"sets": [], "rewards": [], "numbers": []}
-        """The held-out sets, the rewards and the rewards' own numbers that have curves."""
+        self.names: dict[str, list[str]] = {kind: [] for kind in _NAMED.groupindex}
+        """The held-out sets, sources, rewards and rewards' own numbers that have curves."""
         self.has_more_names = False
         self.nonfinite = Curve(100)
         """Has a value at each step whose gradient was not finite."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from headrace.llm.data.calls import with_ids
 from headrace.llm.data.chat import Chat
@@ -19,6 +20,7 @@ class Exchange:
     messages: list[Message]
     reply: ChatReply
     turns: list[Turn]
+    tools: list[dict[str, Any]]
     corrections: list[Message] = field(default_factory=list)
     """A malformed tool call and the error that answered it, which the client never sees."""
 
@@ -52,8 +54,8 @@ class Completer:
             again = replace(defaults, seed=(*defaults.seed, 1))
             with ignoring(RequestError, because="the client then gets the malformed call as text"):
                 reply, second, _ = await self._sample(chat, messages + corrections, request, again)
-                return Exchange(messages, reply, [turn, second], corrections)
-        return Exchange(messages, reply, [turn])
+                return Exchange(messages, reply, [turn, second], chat.tools, corrections)
+        return Exchange(messages, reply, [turn], chat.tools)
 
     async def _sample(
         self, chat: Chat, messages: list[Message], request: ChatRequest, defaults: Request

@@ -6,8 +6,10 @@ Importing this package does not import torch, so that preflight can check `llm.a
 from typing import Protocol
 
 from headrace.config.llm import LLMConfig
+from headrace.llm.algorithms.distill import Distillation
 from headrace.llm.algorithms.grpo import GRPO
 from headrace.llm.algorithms.losses import LossInputs, LossOutputs, MetricAverage
+from headrace.llm.algorithms.sft import SFT
 from headrace.llm.types import Trajectory
 
 
@@ -19,7 +21,7 @@ class Algorithm(Protocol):
     """
 
     min_rewards: int
-    """The fewest trajectories with a reward that `score_group` needs."""
+    """The fewest trajectories whose scoring did not fail that `score_group` needs."""
     loss_average: str
     """How the tokens' losses are averaged: one of the values of `llm.loss_average`."""
     needs_reference: bool
@@ -44,4 +46,6 @@ class Algorithm(Protocol):
 
 def load_algorithm(llm: LLMConfig) -> Algorithm:
     """Create the run's algorithm. Each rollout worker and each learner has its own instance."""
-    return GRPO(llm)
+    if llm.algorithm == "sft":
+        return SFT(llm)
+    return Distillation(llm) if llm.algorithm == "distill" else GRPO(llm)

@@ -45,7 +45,7 @@ class GRPO:
         if len(members) < 2:
             return
         for trajectory, advantage in zip(members, self._advantage(rewards), strict=True):
-            if not (self._llm.mask_truncated and trajectory.finish_reason == "length"):
+            if not self._is_masked(trajectory):
                 trajectory.advantage = advantage
 
     def has_signal(self, group: list[Trajectory]) -> bool:
@@ -65,6 +65,9 @@ class GRPO:
         else:
             kl = losses.corrected_kl_penalty(inputs, logprobs, reference)
         return LossOutputs(token_losses + self._llm.kl_coef * kl, metrics | {"policy/kl": kl})
+
+    def _is_masked(self, trajectory: Trajectory) -> bool:
+        return self._llm.mask_truncated and trajectory.finish_reason == "length"
 
     def _shaped_reward(self, trajectory: Trajectory) -> float:
         llm, reward = self._llm, trajectory.reward or 0.0

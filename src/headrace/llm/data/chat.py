@@ -73,6 +73,18 @@ class Chat:
         """Whether the template takes a tool's result only after a message with `tool_calls`."""
         return not self.added_text and self._conventions.needs_structure
 
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        return self._tools
+
+    @property
+    def is_templated(self) -> bool:
+        return self._templated
+
+    @property
+    def inline_reasoning(self) -> str:
+        return self._conventions.inline_reasoning
+
     def for_row(self, row: Row) -> "Chat":
         """A copy with the row's tools and template arguments, or `self` if the row has none."""
         refuse_images(row)
@@ -129,6 +141,11 @@ class Chat:
         if not self._templated:  # raw text may spell out the BOS that the tokenizer also adds
             ids = [tokens[1:] if tokens[:2] == [bos, bos] else tokens for tokens in ids]
         return ids
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Encode text that does not begin a sequence, and so gets no special token."""
+        encoded = self._tokenizer(valid_text(text), add_special_tokens=False, verbose=False)
+        return list(encoded["input_ids"])
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))

@@ -37,8 +37,10 @@ class _Address(NamedTuple):
     split: str = ""
 
 
-def is_data_set(source: str) -> bool:
-    return source.startswith(HUB) or bool(source and Path(source).is_dir())
+def is_data_set(source: object) -> bool:
+    return isinstance(source, str) and (
+        source.startswith(HUB) or bool(source and Path(source).is_dir())
+    )
 
 
 def open_split(source: str, setting: str, *, legacy: bool) -> list[DataFile] | Numbered:
@@ -54,7 +56,7 @@ def open_split(source: str, setting: str, *, legacy: bool) -> list[DataFile] | N
     name, config, revision, split = _parse(source)
 
     def chosen(splits: Collection[str]) -> str:
-        usual = "train" if setting == "llm.data" else "test"
+        usual = "train" if setting.startswith("llm.data") else "test"
         wanted = split or (next(iter(splits)) if len(splits) == 1 else usual)
         if wanted not in splits:
             hint = suggest(wanted, list(map(str, splits)))

@@ -1,7 +1,9 @@
-"""Reading a data source into a `Dataset`, whatever its format."""
+"""`Dataset`, which holds the checked rows of one source."""
 
 import bisect
 import functools
+import hashlib
+import itertools
 import json
 import pickle
 import tempfile
@@ -9,30 +11,17 @@ import threading
 import weakref
 import zlib
 from array import array
-from collections.abc import Callable, Iterable
-from io import TextIOWrapper
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
-from headrace.config.section import BUILTIN, EPISODES, HUB, REASONING_GYM
-from headrace.diagnose.redact import redact
-from headrace.errors import InputError, suggest
+from headrace.errors import InputError
 from headrace.llm.data import arrow
-from headrace.llm.data.data_sets import is_data_set, open_split
-from headrace.llm.data.generated import GENERATED
+from headrace.llm.data.fields import WholeConversation
 from headrace.llm.data.messages import EXTRA_FIELDS, shown
-from headrace.llm.data.reasoning_tasks import generate_rows
-from headrace.llm.data.rows import LARGEST_ROW, Keys, Numbered, read_rows, tidy_names, too_large
+from headrace.llm.data.row_checks import Validator, check_row, is_trained, without_nulls
+from headrace.llm.data.rows import LARGEST_ROW, Keys, Numbered, tidy_names, too_large
 from headrace.llm.data.totals import without_totals
-from headrace.llm.limits import TOO_DEEP, is_too_deep
 from headrace.llm.types import Message, Row
-from headrace.text import read_text
-
-_SCALARS = {str, int, float, bool, type(None)}
-_TRAINING_SEEDS, _HELD_OUT_SEEDS = range(10_000), range(10_000, 10_050)
-
-Validator = Callable[[Any], str | None]
-"""Returns what is wrong with a row's answer, or None if a reward can use it."""
 
 
 class Dataset:
@@ -51,7 +40,7 @@ class Dataset:
         self.prompt_bytes = array("I")
         self.prompt_hashes = array("q")
         """Equal for prompts that differ only in case and spacing, or for such rows if they need no
-        prompt. Valid only in this process.
+        prompt.
         """
         self.conversations = array("Q")
         """The indices of the rows that have chat messages, or fields that may add to a prompt."""
@@ -112,20 +101,27 @@ class Dataset:
     def _append(self, given: Row) -> None:
         row, keys = dict(given), self.keys
         try:
-            self.prompt_bytes.append(_check_row(row, keys, self._check))
+            self.prompt_bytes.append(check_row(row, keys, self._check))
         except ValueError as problem:
             raise InputError(f"{self.where(len(self) - 1)}: {problem}") from None
         prompt = row[keys.prompt] if keys.needs_prompt else _as_text(row)
-        self.prompt_hashes.append(_prompt_hash(prompt))
+        self.prompt_hashes.append(_prompt_hash(_first_prompt(row, keys) or prompt))
         if keys.needs_prompt and (isinstance(prompt, list) or not EXTRA_FIELDS.isdisjoint(row)):
             self.conversations.append(len(self) - 1)
-        if len(packed := pickle.dumps(row)) > LARGEST_ROW:
+        try:
+            packed = pickle.dumps(row)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{self.where(len(self) - 1)}: a field cannot be sent to another process "
+                f"({error}); keep only data in a row"
+            ) from None
+        if len(packed) > LARGEST_ROW:
             raise too_large(self.where(len(self) - 1))
         self._ends.append(self._ends[-1] + self._file.write(packed))
         if isinstance(given, arrow.DecodedRow):  # the legacy checksum is of the unparsed rows
             row = given.stored
             if isinstance(messages := row.get(keys.prompt), list):
-                row[keys.prompt] = [_without_nulls(message) for message in messages]
+                row[keys.prompt] = [without_nulls(message) for message in messages]
         self._checksum = zlib.crc32(ascii(row).encode(), self._checksum)
 
     def __len__(self) -> int:
@@ -148,78 +144,15 @@ class Dataset:
         return f"{self._places[file][1]} {self._numbers[index]}"
 
 
-def read_dataset(
-    source: str, setting: str, keys: Keys, check: Validator | None = None, *, legacy: bool = False
-) -> Dataset:
-    dataset = Dataset(source, keys, check, legacy=legacy)
-
-    def add_file(name: str, path: Path) -> None:
-        def add_text(file: TextIOWrapper) -> None:
-            dataset.add(read_rows(file, name, keys, legacy=legacy), name, "line")
-
-        if arrow.is_parquet(path):
-            dataset.add(arrow.read_parquet(path, name, legacy=legacy), name, "row")
-        else:
-            read_text(path, setting, add_text, dataset.notes)
-
-    is_held_out = setting != "llm.data"
-    if source.startswith(REASONING_GYM):
-        rows = generate_rows(source, setting, keys, is_held_out=is_held_out)
-        dataset.add(enumerate(rows, 1), source, "row")
-    elif source == EPISODES:
-        seeds = _HELD_OUT_SEEDS if is_held_out else _TRAINING_SEEDS
-        dataset.add(enumerate(({"seed": seed} for seed in seeds), 1), source, "row")
-    elif source.startswith(BUILTIN):
-        if source not in GENERATED:
-            hint = suggest(source, [*GENERATED, EPISODES])
-            raise InputError(f"{setting}: no data set {source}; {hint}")
-        dataset.add(enumerate(GENERATED[source](), 1), source, "row")
-    elif is_data_set(source):
-        if isinstance(split := open_split(source, setting, legacy=legacy), list):
-            for name, path in split:
-                add_file(name, Path(path))
-        else:
-            dataset.add(split, source, "row")
-    elif "://" in source:
-        fix = f"download it, or name a data set on the hub as {HUB}OWNER/NAME"
-        raise InputError(f"{setting}: {redact(source)} is a URL, not a file; {fix}")
-    else:
-        add_file(source, Path(source))
-    if not len(dataset):
-        raise InputError(f"{setting}: {source} has no rows")
-    return dataset
-
-
-def _check_row(row: Row, keys: Keys, check: Validator | None) -> int:
-    """Check a row, tidy its messages in place, and return the prompt's size in bytes."""
-    is_flat = _SCALARS.issuperset(map(type, row.values()))  # most rows are, and this is quicker
-    if not is_flat and is_too_deep(row):
-        raise ValueError(f"the row is {TOO_DEEP}; flatten it, or keep that field as text")
-    prompt = _field(row, keys.prompt, "llm.prompt_key") if keys.needs_prompt else None
-    if check and (problem := check(_field(row, keys.answer, "llm.answer_key"))):
-        raise ValueError(problem)
-    if not keys.needs_prompt:
-        return 0
-    if not isinstance(prompt, str | list):
-        given = json.dumps(prompt, default=str)[:40]
-        if isinstance(prompt, dict):
-            given += '; from pandas, save with orient="records"'
-        wanted = "a string or a list of chat messages"
-        raise ValueError(f"{keys.prompt!r} should be {wanted}, not {given}")
-    if not (prompt.strip() if isinstance(prompt, str) else prompt):
-        raise ValueError(f"{keys.prompt!r} is empty")
-    if isinstance(prompt, list):
-        row[keys.prompt] = [_message(m, n, keys.prompt) for n, m in enumerate(prompt, 1)]
-        prompt = json.dumps(prompt, ensure_ascii=False, default=str)
-    try:
-        return len(prompt.encode())
-    except UnicodeEncodeError:
-        problem = "holds half of a surrogate pair, which no tokenizer reads"
-        raise ValueError(f"{keys.prompt!r} {problem}") from None
-
-
 def _as_text(row: Row) -> str:
     return json.dumps(row, ensure_ascii=False, sort_keys=True, skipkeys=True, default=str)
+
+
+def _first_prompt(row: Row, keys: Keys) -> list[Message]:
+    """The messages before a demonstrated conversation's first reply. Other rows have none."""
+    if not (keys.completion and isinstance(messages := row[keys.completion], WholeConversation)):
+        return []
+    return list(itertools.takewhile(lambda message: not is_trained(message), messages))
 
 
 def _prompt_hash(prompt: str | list[Message]) -> int:
@@ -227,30 +160,5 @@ def _prompt_hash(prompt: str | list[Message]) -> int:
     if not isinstance(prompt, str):
         asked = [message for message in prompt if message["role"] not in ("system", "developer")]
         prompt = " ".join(map(shown, asked or prompt))
-    return hash(" ".join(prompt.casefold().split()))
-
-
-def _message(message: Any, number: int, key: str) -> dict[str, Any]:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise ValueError(f'{key!r} has no "role" in message {number}')
-    is_result = message["role"] in ("tool", "function") and message.get("content") is not None
-    has_more = is_result or any(map(message.get, ("tool_calls", "function_call", "refusal")))
-    if not isinstance(message.get("content"), str | list) and not has_more:
-        raise ValueError(f'{key!r} has no text under "content" in message {number}')
-    return dict(_without_nulls(message))
-
-
-def _without_nulls(message: Any) -> Any:
-    """Arrow fills in null for a field that only other messages have, and templates would see it."""
-    if not isinstance(message, dict):
-        return message
-    return {
-        name: value for name, value in message.items() if value is not None or name == "content"
-    }
-
-
-def _field(row: Row, key: str, setting: str) -> Any:
-    if key not in row:
-        fix = f"fix the row or set {setting}: {suggest(key, [name[:40] for name in row][:50])}"
-        raise ValueError(f"the row has no field {key!r}; {fix}")
-    return row[key]
+    words = " ".join(prompt.casefold().split()).encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(words, digest_size=8).digest(), signed=True)

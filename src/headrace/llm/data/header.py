@@ -22,8 +22,8 @@ class Header(NamedTuple):
     cells: list[str]
 
 
-def header_with(prompt: str, answer: str, top: list[str], source: str) -> Header:
-    """Find the first line with the prompt's column, passing over a title that names it too."""
+def header_with(prompts: list[str], answer: str, top: list[str], source: str) -> Header:
+    """Find the first line with a prompt's column, passing over a title that names it too."""
     candidates = []
     for (number, line), delimiter in itertools.product(enumerate(top, 1), DELIMITERS):
         with ignoring(csv.Error, because="a line that does not parse is not the header"):
@@ -32,14 +32,18 @@ def header_with(prompt: str, answer: str, top: list[str], source: str) -> Header
 
     def likeness(header: Header) -> tuple[bool, bool, int]:
         names = [folded(cell) for cell in header.cells if cell.strip()]
-        return folded(prompt) in names, folded(answer) in names, len(names)
+        return (
+            any(folded(prompt) in names for prompt in prompts),
+            folded(answer) in names,
+            len(names),
+        )
 
     best = max(candidates, key=likeness, default=Header(1, ",", []))
     if not likeness(best)[0]:
         cells = [cell.strip()[:40] for cell in best.cells if cell.strip()]
         raise InputError(
             f"{source}: no header in its first {HEADER_WITHIN} lines has a column "
-            f"{prompt!r}; add one or set llm.prompt_key: {suggest(prompt, cells)}"
+            f"{prompts[0]!r}; add one or set llm.prompt_key: {suggest(prompts[0], cells)}"
         )
     first = min(header.line for header in candidates if likeness(header)[0])
     earliest = max((header for header in candidates if header.line == first), key=likeness)

@@ -9,9 +9,7 @@ from headrace.llm.data.dataset import Dataset
 def overlaps(train: Dataset, held_out: Iterable[Dataset]) -> Iterator[Check]:
     """Yield a warning for each held-out set that shares prompts with the training data."""
     for rows in held_out:
-        if rows is train or not (
-            shared := set(rows.prompt_hashes).intersection(train.prompt_hashes)
-        ):
+        if not (shared := set(rows.prompt_hashes).intersection(train.prompt_hashes)):
             continue
         seen = [index for index, key in enumerate(rows.prompt_hashes) if key in shared]
         twin = train.prompt_hashes.index(rows.prompt_hashes[seen[0]])

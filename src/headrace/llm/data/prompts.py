@@ -1,8 +1,5 @@
 """The prompts of a data set, as token ids."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,6 +7,7 @@ from headrace.config.llm import LLMConfig
 from headrace.errors import InputError
 from headrace.llm.data.chat import Chat
 from headrace.llm.data.dataset import Dataset
+from headrace.llm.data.selection import Selection
 from headrace.llm.limits import longest_text
 from headrace.llm.rewards.format import format_notes
 
@@ -17,15 +15,15 @@ _ROWS_AT_ONCE = 256
 _ALWAYS_MEASURED = 2048
 
 
-class Prompts:
+class Prompts(Selection):
     """The prompts of a data set, each checked against the limit on its length.
 
     A token holds at least one byte, so in a large data set only the long rows need tokenising.
     """
 
     def __init__(self, dataset: Dataset, chat: Chat, context: int | None, llm: LLMConfig):
-        self.dataset, self._chat, self._key = dataset, chat, llm.prompt_key
-        self.notes = list(dataset.notes)
+        super().__init__(dataset)
+        self._chat, self._key = chat, llm.prompt_key
         limit, why = _longest_prompt(context, llm)
         sizes = np.array(dataset.prompt_bytes, np.int64)
         measured = np.sort(np.argsort(-sizes, kind="stable")[:_ALWAYS_MEASURED])
@@ -41,9 +39,7 @@ class Prompts:
             raise InputError(f"{dataset.where(int(lengths.argmin()))}: the prompt has no tokens")
         fits = lengths <= (limit or lengths.max())
         self.rows = np.flatnonzero(fits)
-        """The indices of the rows that are not skipped."""
         self.longest = int(lengths[fits].max(initial=0))
-        """The longest prompt in tokens. For a large data set, this is an upper bound."""
         if "format" in llm.rewards:
             self.notes += format_notes(llm.format_pattern, self._text(0), dataset.source)
         if fits.all():
@@ -105,13 +101,6 @@ class Prompts:
                 f"which the model continues, as in {self.dataset.where(continued[0])}"
             )
         return np.array(unbounded, np.int64)
-
-    @contextmanager
-    def _errors_at(self, row: int) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as problem:
-            raise InputError(f"{self.dataset.where(row)}: {problem}") from None
 
 
 def _is_far_over(text: str, limit: int | None) -> bool:

@@ -52,6 +52,15 @@ class Parts:
         return {"role": "assistant", "content": self.content, **given}
 
 
+def reasoning_apart(text: str) -> tuple[str, str]:
+    """Split a reply into its reasoning, whose opening tag the prompt may hold, and the rest."""
+    for opener, closer in _REASONING_TAGS.items():
+        reasoning, found, rest = text.partition(closer)
+        if found:
+            return reasoning.strip().removeprefix(opener), rest.lstrip()
+    return "", text
+
+
 def open_reasoning(prompt: str) -> str | None:
     """The tag that would close the reasoning that a prompt's last tag opens, if it does."""
     prompt = prompt.rstrip()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from headrace.errors import InputError
+from headrace.llm.data.fields import MESSAGES
 from headrace.llm.data.header import HEADER_WITHIN, header_by_shape, header_with
 from headrace.llm.limits import TOO_DEEP
 from headrace.llm.types import Row
@@ -36,6 +37,18 @@ class Keys(NamedTuple):
     answer: str
     needs_prompt: bool = True
     """If false, the prompt's field is like any other: a row may lack it, or have anything in it."""
+    completion: str | None = None
+    """For SFT, the field of the reply. A row may have `messages` in place of it and the prompt."""
+    needs_completion: bool = False
+
+    @property
+    def prompt_columns(self) -> list[str]:
+        """The fields by any one of which a row, or a table's header, is recognised."""
+        return [
+            self.prompt,
+            self.prompt.partition(".")[0],
+            *([MESSAGES] if self.completion else []),
+        ]
 
 
 def too_large(where: str) -> InputError:
@@ -56,7 +69,8 @@ def _bounded_lines(file: TextIO, source: str) -> Iterator[str]:
 def tidy_names(names: tuple[str, ...], keys: Keys) -> tuple[str, ...]:
     """Strip stray spaces from field names, and spell the prompt's and answer's as `keys` does."""
     tidy = [name.strip() for name in names]
-    for key in (keys.prompt, keys.answer) if keys.needs_prompt else (keys.answer,):
+    wanted = [*(keys.prompt_columns if keys.needs_prompt else []), keys.answer, keys.completion]
+    for key in filter(None, wanted):
         if key not in tidy:
             tidy = [key if folded(name) == folded(key) else name for name in tidy]
     for name in filter(None, tidy):
@@ -131,10 +145,12 @@ def _wrapped(value: dict[str, Any], keys: Keys, is_alone: bool) -> list[dict[str
     With no prompt to know a row by, only an object that is alone in a JSON file may wrap rows.
     """
 
+    columns = set(map(folded, keys.prompt_columns))
+
     def is_row(row: Any) -> bool:
         if not keys.needs_prompt:
             return isinstance(row, dict) and not {"role", "content"} <= row.keys()
-        return isinstance(row, dict) and folded(keys.prompt) in map(folded, row)
+        return isinstance(row, dict) and not columns.isdisjoint(map(folded, row))
 
     if is_row(value) if keys.needs_prompt else not is_alone:
         return None
@@ -207,7 +223,9 @@ def _read_table(file: TextIO, source: str, keys: Keys) -> Numbered:
     if not any(map(str.strip, top)):
         return
     if keys.needs_prompt:
-        line, delimiter, names = header_with(keys.prompt, keys.answer, top, source)
+        line, delimiter, names = header_with(
+            keys.prompt_columns, keys.completion or keys.answer, top, source
+        )
     else:
         line, delimiter, names = header_by_shape(top, source)
     # In a file typed as `a, b`, the space is not part of the cell.

@@ -32,9 +32,11 @@ from headrace.llm.learner.batches import MicroBatch, Minibatch, PrefixRun, Train
 from headrace.llm.learner.optimizer import Optimizer, gradient_norm
 from headrace.llm.learner.policy import PolicyModel, PolicyOutputs, TokenBudget
 from headrace.llm.learner.recording import LossDerivatives, record_update
+from headrace.llm.learner.scoring import ModelScorer, load_teacher
 from headrace.llm.learner.weight_sync import WeightSender
 from headrace.llm.model.loading import ModelSource
 from headrace.llm.model.lora import without_adapter
+from headrace.llm.teacher import Teacher
 from headrace.llm.types import Turn
 from headrace.runtime.devices import pick_device
 from headrace.runtime.distributed import SINGLE, ProcessGroup
@@ -61,6 +63,8 @@ class _Batch:
     skipped: list[Turn] = field(default_factory=list)
     """The turns, of all ranks, that are not computed at all. The engine gave their entropy."""
     array_names: set[str] = field(default_factory=set)
+    sources: dict[int, str] = field(default_factory=dict)
+    """In a mix, the source of each turn, by the turn's `id()`."""
     old_logprobs: dict[TrainSample, Tensor] = field(default_factory=dict)
     """Each sample's logprobs at the start of the step."""
     references: dict[int, dict[TrainSample, Tensor]] = field(default_factory=dict)
@@ -82,6 +86,7 @@ class LLMLearner:
         seed: int = 0,
         transfer: Transfer = "portable",
         shares_gpu: bool = False,
+        teacher: Teacher | None = None,
     ) -> None:
         self._llm, self._ranks, self._shares_gpu = llm, ranks, shares_gpu
         self._max_grad_norm = learner.max_grad_norm
@@ -107,11 +112,18 @@ class LLMLearner:
         reason = self._policy.capabilities.no_packing
         self.notes = [f"this model trains a sequence at a time, as {reason}"] if reason else []
         self._budget = TokenBudget(llm, self._policy, ranks)
-        self._threads = ThreadCountHook(self.model)
+        self._scorer = ModelScorer(self._policy, self._budget, ranks)
+        self._threads = [ThreadCountHook(self.model)]
+        if teacher:
+            self._scorer = load_teacher(llm, teacher, device, ranks)
+            self._threads.append(ThreadCountHook(self._scorer.policy.model))
         self._sender = WeightSender(self.model, llm, ranks, transfer)
         self._gap_alarm = _GAP_ALARM[self._policy.dtype]
         self._weights_changed = True
         self._batch = _Batch()
+
+    def score(self, groups: Sequence[Group]) -> list[Group]:
+        return self._scorer.score(groups)
 
     def prepare(self, groups: Sequence[Group]) -> None:
         self.update_began = False
@@ -129,6 +141,8 @@ class LLMLearner:
             measured.append([TrainSample(t) for t in turns if t.completion.entropy is None])
             batch.skipped += [turn for turn in turns if turn.completion.entropy is not None]
             batch.array_names.update(*(turn.arrays for t in group.payload for turn in t.turns))
+            if group.source:
+                batch.sources |= {id(x): group.source for t in group.payload for x in t.turns}
         if not (batch.minibatches or any(measured)):  # the logprob gap needs at least one turn
             measured = [[TrainSample(batch.skipped.pop(0))]]
         if any(measured):
@@ -157,10 +171,18 @@ class LLMLearner:
             "policy/skipped_updates": self._nonfinite.count,
             "policy/computed_tokens": _total(updates)["computed"],
         }
+        first_epoch = _total(updates[: len(batch.minibatches)])
         for name, average in self._algorithm.metrics.items():
-            parts = updates if average == "updates" else [_total(updates[: len(batch.minibatches)])]
+            parts = updates if average == "updates" else [first_epoch]
             metrics[name] = fmean([sums[name] / (sums["tokens"] or 1) for sums in parts] or [0])
-        return TrainResult(metrics, self._incidents(before, norms))
+        for source in dict.fromkeys(batch.sources.values()):
+            if count := first_epoch[f"{source}/tokens"]:
+                metrics[f"sources/{source}/policy/loss"] = first_epoch[f"{source}/losses"] / count
+        incidents = self._incidents(before, norms)
+        if self._llm.algorithm == "sft":  # no sampler gave these tokens a logprob
+            del metrics["policy/logprob_gap"]
+            incidents.pop("logprob_gap", None)
+        return TrainResult(metrics, incidents)
 
     def accumulate_gradient(self, minibatch: int = 0) -> Sums:
         """Run the forward and backward passes of one minibatch of the prepared batch."""
@@ -192,6 +214,10 @@ class LLMLearner:
             if loss.requires_grad:
                 self._derivatives.backward(loss, batch, outputs)
             _add_statistics(sums, batch, outputs, metrics | {"loss": loss})
+            for sample, own in batch.by_sample(losses).items() if self._batch.sources else ():
+                if source := self._batch.sources.get(id(sample.turn)):
+                    sums[f"{source}/losses"] += own.sum()
+                    sums[f"{source}/tokens"] += len(own)
         self._batch.old_logprobs = recomputed | self._batch.old_logprobs
         for run in runs:
             if any(batch.follows_prefix for batch in run.batches):  # or the prefix is a filler
@@ -216,14 +242,15 @@ class LLMLearner:
         return saving.optimizer_files(self._optimizer, skipped, self._ranks, snapshot)
 
     def set_threads(self, count: int) -> None:
-        self._threads.count = count
+        for hook in self._threads:
+            hook.count = count
 
     def close(self) -> None:
         self._batch = _Batch()
 
     def _runs(self, minibatch: Minibatch) -> list[PrefixRun]:
         """Pack a minibatch. Every pass gets the same packing, so that bfloat16 rounds alike."""
-        budget = None if self._policy.capabilities.no_packing else self._budget.tokens
+        budget = self._policy.packing(self._budget.tokens)
         names, device = self._batch.array_names, self._device
         collate = functools.partial(
             batches.collate, version=self._version, array_names=names, device=device

@@ -64,8 +64,8 @@ class PolicyModel:
         if saved and not adapter:
             if llm.lora_rank:
                 raise InputError(
-                    "checkpoint.init_from has no adapter; to train one on top of its weights, "
-                    "export the checkpoint and set llm.model to that folder instead"
+                    "checkpoint.init_from has no adapter, and is at a URL; to train one on top "
+                    "of it, export the checkpoint and set llm.model to that folder instead"
                 )
             source = ModelSource(str(saved / "model"))
 
@@ -104,6 +104,10 @@ class PolicyModel:
         for layer in text_layers(self.model):
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
         self.recomputes = True
+
+    def packing(self, budget: int) -> int | None:
+        """The tokens to pack into a micro-batch, or None for one sequence at a time."""
+        return None if self.capabilities.no_packing else budget
 
     def forward(
         self, runs: Sequence[PrefixRun], budget: int

@@ -35,7 +35,7 @@ _SAMPLES, _TOKENS = "samples.json", "tokens.safetensors"
 _SETTINGS = {
     *("model", "revision", "engine", "temperature", "top_p", "top_k"),
     *("lora_rank", "lora_alpha", "lora_targets"),
-    *("advantage", "loss", "kl_coef", "old_logprobs"),
+    *("algorithm", "advantage", "loss", "kl_coef", "old_logprobs"),
 }
 _BYTES_A_TOKEN = 8
 

@@ -16,6 +16,7 @@ from headrace.diagnose.probes import available_memory
 from headrace.llm.engines.native.engine import CACHE_SHARE_OF_FREE_MEMORY
 from headrace.llm.engines.vllm.arguments import gpu_fraction, share_the_drivers_gpu
 from headrace.llm.model.learner_memory import ModelShapes, learner_bytes
+from headrace.llm.model.logprobs import rows_at_once
 
 _CONTEXT_BYTES = 600 << 20  # for each process that uses CUDA
 _FRAGMENTATION = 1.05
@@ -40,6 +41,7 @@ class JobShape:
     model: ModelShapes
     prompt: int
     """The number of tokens in the longest prompt."""
+    teacher: ModelShapes | None = None
 
     def changed(self, changes: Changes) -> "JobShape":
         def section(prefix: str) -> Changes:
@@ -95,6 +97,12 @@ def estimate(job: JobShape) -> ResourceEstimate:
     loading = 4 * model.parameters // ranks  # each rank maps the files, and copies its own shard
     if model.has_experts and ranks > 1:  # stacking the experts copies them all
         loading += 2 * model.parameters
+    teacher = None
+    if job.teacher and config.teacher.workers:
+        teacher = _teacher_footprint(job.teacher, job)
+    elif job.teacher:  # its forward pass needs less than the student's backward pass
+        shared = job.teacher.parameters * _itemsize(llm, gpus) // ranks
+        held = replace(held, resting=held.resting + shared, peak=held.peak + shared)
     if gpus:
         sending = _IPC_BUFFER_BYTES if llm.engine == "vllm" else 0
         idle = _CONTEXT_BYTES + held.resting + sending if _share_gpu_in_turns(config) else None
@@ -102,9 +110,23 @@ def estimate(job: JobShape) -> ResourceEstimate:
         learner = Footprint(host + max(loading, held.on_host), gpu=peak, gpu_idle=idle)
     else:
         learner = Footprint(host + max(loading, held.peak))
-    rollout = _engine_footprint(job)
+    rollout = _engine_footprint(job) if config.generates else Footprint(0)
     weights = 0 if llm.lora_rank else 4 * model.parameters
-    return ResourceEstimate(rollout, learner, weights=weights, checkpoint=12 * held.trained)
+    return ResourceEstimate(
+        rollout, learner, weights, checkpoint=12 * held.trained, teacher=teacher
+    )
+
+
+def _teacher_footprint(teacher: ModelShapes, job: JobShape) -> Footprint:
+    """Return its weights, and one chunk of logits with their logprobs and probabilities."""
+    gpus = job.config.teacher.gpus_per_worker
+    weights = teacher.parameters * _itemsize(job.llm, gpus)
+    rows = rows_at_once(teacher.vocabulary, job.llm.micro_batch_tokens, on_cpu=not gpus)
+    peak = weights + 12 * min(rows, job.llm.micro_batch_tokens) * teacher.vocabulary
+    fix = "use a smaller llm.teacher, or give it a device of its own with teacher.gpus_per_worker=1"
+    if gpus:
+        return Footprint(PROCESS_BYTES + weights, gpu=_CONTEXT_BYTES + peak, fix=fix)
+    return Footprint(PROCESS_BYTES + peak, fix=fix)
 
 
 def cache_bytes(job: JobShape) -> int:
@@ -219,7 +241,8 @@ def _remedies(job: JobShape) -> Iterator[list[Changes]]:
         yield [{"learner.workers": n} for n in (2, 4, 8) if n > config.learner.workers]
     if not llm.lora_rank:
         yield [{"llm.lora_rank": _SUGGESTED_RANK}]
-    yield [{"llm.max_new_tokens": tokens} for tokens in _halves(llm.max_new_tokens)]
+    if llm.algorithm != "sft":
+        yield [{"llm.max_new_tokens": tokens} for tokens in _halves(llm.max_new_tokens)]
 
 
 def _halves(value: int) -> list[int]:

@@ -42,6 +42,12 @@ class ModelInfo:
     shapes: Model
     """The model's modules, on the meta device."""
 
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the model can take, if its config says."""
+        context = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return context if context and context > 0 else None
+
 
 @dataclass(frozen=True)
 class ModelSource:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+from headrace.llm.data.fields import answer_of
 from headrace.llm.rewards.numbers import NOT_PLAIN, last_number
 from headrace.log import ignoring
 
@@ -82,7 +83,7 @@ class Builtin:
         return self.extract(str(answer)) if type(answer) in (str, int) else None
 
     def score(self, answer_key: str, completion: str, row: dict[str, Any]) -> float:
-        expected = self.expected(row[answer_key])
+        expected = self.expected(answer_of(row, answer_key))
         if self.matches:
             return float(self.matches(completion, expected))
         return float(self.extract(completion) == expected)

@@ -5,23 +5,26 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from headrace.diagnose.failure import Cause
 from headrace.errors import InputError
+from headrace.llm.data.fields import ABSENT, VERL_ANSWER, field_of
 from headrace.llm.limits import USER_ERRORS, excerpt
 from headrace.llm.rewards.format import has_format
 from headrace.llm.rewards.results import as_result
 from headrace.llm.rewards.sample import Sample, Score, Scoring
 from headrace.llm.rewards.transient import failure_of
-from headrace.llm.types import Message
+from headrace.llm.types import Message, RewardResult
 from headrace.sandbox.user_code import Spec, as_input_error, deserialize, load_callable
 
 if TYPE_CHECKING:
     from headrace.llm.rewards.loading import RewardPlan
 
 _EXTRAS = ("messages", "finish_reason", "token_ids")
+_VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
 _TRL_NAMES = {
     "prompts",
     "completions",
@@ -33,7 +36,7 @@ _TRL_NAMES = {
 
 
 class RewardFunction:
-    """One reward function, which takes either `(completion, row)` or TRL's lists by keyword."""
+    """One reward function, which takes `(completion, row)`, TRL's lists or verl's arguments."""
 
     def __init__(self, spec: Spec, plan: "RewardPlan") -> None:
         with as_input_error("llm.reward failed to load"):
@@ -43,18 +46,22 @@ class RewardFunction:
         signature = inspect.signature(function)
         self._params = signature.parameters
         self._has_kwargs = any(p.kind is p.VAR_KEYWORD for p in self._params.values())
-        self.is_batch = self._is_in_trls_style()
+        self._is_verls = {"solution_str", "ground_truth"} <= self._params.keys()
+        self.is_batch = not self._is_verls and self._is_in_trls_style()
         self.together = self.is_batch or self.is_async
         self._extras = [name for name in _EXTRAS if name in list(self._params)[2:]]
         if getattr(function, "func", None) is has_format:
             self._extras.append("prefill")
         try:
-            if not self.is_batch:
+            if self._is_verls:
+                signature.bind(**self._accepted(dict.fromkeys([*_VERL_NAMES, *self._extras])))
+            elif not self.is_batch:
                 signature.bind("completion", "row", **dict.fromkeys(self._extras))
         except TypeError as error:
             raise InputError(
                 f"llm.reward takes {signature} ({error}); it should take (completion, row), "
-                f"and may also name {', '.join(_EXTRAS)}; or, as in TRL, (completions, **kwargs)"
+                f"and may also name {', '.join(_EXTRAS)}; or, as in TRL, (completions, **kwargs); "
+                f"or, as in verl, ({', '.join(_VERL_NAMES)})"
             ) from None
 
     def _is_in_trls_style(self) -> bool:
@@ -99,8 +106,25 @@ class RewardFunction:
         calls: list[Callable[[], Any]] = []
         for sample in request.samples:
             extras = {name: getattr(sample, name) for name in self._extras}
-            calls.append(functools.partial(self._function, sample.completion, sample.row, **extras))
+            if self._is_verls:
+                calls.append(functools.partial(self._call_as_verl, sample, extras))
+            else:
+                arguments = sample.completion, sample.row
+                calls.append(functools.partial(self._function, *arguments, **extras))
         return calls
+
+    def _call_as_verl(self, sample: Sample, extras: dict[str, Any]) -> Any:
+        row, key = sample.row, self._plan.answer_key
+        # A verl row may have kept the whole worked solution as its `answer`.
+        truth = field_of(row, VERL_ANSWER, ABSENT) if key == "answer" else ABSENT
+        if truth is ABSENT and (truth := field_of(row, key, ABSENT)) is ABSENT:
+            raise LookupError(f"the row has no {key!r} for ground_truth; set llm.answer_key")
+        values = row.get("data_source"), sample.completion, truth, row.get("extra_info") or {}
+        given = dict(zip(_VERL_NAMES, values, strict=True))
+        return self._function(**self._accepted(given), **extras)
+
+    def _accepted(self, given: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in given.items() if self._has_kwargs or k in self._params}
 
     def _trl_arguments(self, request: Scoring) -> dict[str, Any]:
         samples, plan = request.samples, self._plan
@@ -115,9 +139,11 @@ class RewardFunction:
         given["completion_ids"] = [s.token_ids for s in samples]
         given["trainer_state"] = SimpleNamespace(global_step=request.step, max_steps=plan.steps)
         given["log_metric"] = given["log_extra"] = lambda *args, **kwargs: None  # TRL's logging
-        return {k: v for k, v in given.items() if self._has_kwargs or k in self._params}
+        return self._accepted(given)
 
     def _checked(self, results: list[Any], count: int) -> list[Score]:
+        if self._is_verls:
+            return [_with_accuracy(as_result(result)) for result in results]
         if not self.is_batch:
             return [as_result(result) for result in results]
         (values,) = results
@@ -126,6 +152,14 @@ class RewardFunction:
             return [None if _is_absent(value) else as_result(value) for value in values]
         message = f"the reward returned {excerpt(values)}, not a list of {count} numbers or dicts"
         return [values if isinstance(values, Cause) else Cause("ValueError", message)] * count
+
+
+def _with_accuracy(result: RewardResult | Cause) -> Score:
+    """verl's rewards say whether an answer is right under `acc`."""
+    if isinstance(result, Cause) or result.correct is not None:
+        return result
+    accuracy = result.numbers.get("acc")
+    return replace(result, correct=bool(accuracy)) if accuracy in (0, 1) else result
 
 
 def _replies(sample: Sample) -> list[Message]:

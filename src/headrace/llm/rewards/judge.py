@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 from headrace.errors import InputError
+from headrace.llm.data.fields import answer_of
 from headrace.llm.limits import valid_text
 from headrace.llm.rewards.sample import Sample
 from headrace.llm.rewards.verdicts import TOP_SCORE
@@ -77,7 +78,7 @@ class Judge:
 
     def question(self, samples: Sequence[Sample], seed: int = 0) -> Question:
         """Ask for a grade of one completion, or for a ranking of several for the same row."""
-        answer = samples[0].row.get(self.answer_key)
+        answer = answer_of(samples[0].row, self.answer_key)
         # The mark depends on all that is quoted, so no completion can contain it.
         everything = repr([seed, answer, *((s.messages, s.completion) for s in samples)])
         mark = hashlib.sha256(everything.encode()).hexdigest()[:12]

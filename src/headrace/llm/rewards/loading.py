@@ -30,6 +30,7 @@ from headrace.sandbox.child import Service
 from headrace.sandbox.user_code import Spec, serialize
 
 if TYPE_CHECKING:
+    from headrace.config.judge import RateLimitConfig
     from headrace.config.llm import LLMConfig
 
 ENV = "env"
@@ -47,6 +48,7 @@ class RewardPlan:
     fields: Collection[str] = ()
     """The names of the data set's fields. TRL passes None for one that a row lacks."""
     limit: RateLimit = field(default_factory=RateLimit)
+    answer_key: str = "answer"
 
     @property
     def judges(self) -> dict[str, Judge]:
@@ -100,7 +102,24 @@ def plan_rewards(
         if source is reward:  # it is the user's own
             remote.append(name)
     limit = divide(llm.rate_limit, workers, specs, remote)
-    return RewardPlan(specs, llm.reward_weights, llm.prompt_key, steps, limit=limit)
+    return RewardPlan(
+        specs, llm.reward_weights, llm.prompt_key, steps, limit=limit, answer_key=llm.answer_key
+    )
+
+
+def limited_rewards(llm: "LLMConfig") -> list[str]:
+    """Name those of the rewards that `llm.rate_limit` applies to."""
+    if named := [name.rpartition(":")[2] for name in llm.rate_limit.rewards]:
+        return [name for name in named if name in map(_name, llm.rewards)]
+    remote = [r for r in llm.rewards if not isinstance(r, str) or r == JUDGE or ":" in r]
+    return list(map(_name, remote))
+
+
+def own_limit(llm: "LLMConfig") -> "RateLimitConfig":
+    """Return `llm.rate_limit` for one source of a mix, which may lack the rewards that it names."""
+    limit, names = llm.rate_limit, limited_rewards(llm)
+    lifted = {} if names else {"per_second": None, "max_concurrency": None}
+    return limit.model_copy(update={"rewards": limit.rewards and names} | lifted)
 
 
 def _name(reward: Any) -> str:

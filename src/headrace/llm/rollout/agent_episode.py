@@ -205,7 +205,7 @@ def _record(trajectory: Trajectory, exchanges: list[Exchange]) -> None:
     *earlier, last = exchanges
     trajectory.turns = [turn for exchange in exchanges for turn in exchange.turns]
     trajectory.messages = messages = [*last.messages, last.reply.message]
-    trajectory.answer = last.reply.message["content"]
+    trajectory.answer, trajectory.tools = last.reply.message["content"], last.tools
     is_cut = any(turn.completion.finish_reason == "length" for turn in trajectory.turns)
     trajectory.finish_reason = "length" if is_cut else "stop"
     trajectory.prompt_messages = len(last.messages)

@@ -1,6 +1,6 @@
 """Episodes, as coroutines that await `generate(...)`."""
 
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 from headrace.config.llm import LLMConfig
 from headrace.config.rollout import RolloutConfig
@@ -10,13 +10,14 @@ from headrace.llm.rollout.agent_episode import AgentEpisodes
 from headrace.llm.rollout.env_episode import EnvEpisodes
 from headrace.llm.rollout.event_loop import SteppedLoop, outside_any_loop
 from headrace.llm.rollout.group import Generate, OpenGroup
+from headrace.llm.rollout.records import GroupRecorder
 from headrace.llm.rollout.scoring import EpisodeScorer
 from headrace.llm.types import Trajectory
 from headrace.sandbox.pool import ProcessPool
 
 
 class EpisodeRunner:
-    """Runs episodes and scores them. It owns the loop, and the processes of the user's code."""
+    """Runs episodes and scores them. It owns the processes of the user's code."""
 
     def __init__(
         self,
@@ -26,8 +27,12 @@ class EpisodeRunner:
         chat: Chat,
         warn_s: float,
         stop_tokens: frozenset[int] = frozenset(),
+        loop: SteppedLoop | None = None,
     ) -> None:
-        self.loop = loop = SteppedLoop()
+        """Without a `loop` to share, it makes one of its own."""
+        is_own, loop = loop is None, loop or SteppedLoop()
+        self._own_loop = closing(loop) if is_own else nullcontext()
+        self.loop, self.spec, self.recorder = loop, spec, GroupRecorder(spec, chat)
         self._chat = chat
         self.envs: EnvEpisodes | None = None
         self.agents: AgentEpisodes | None = None
@@ -44,7 +49,7 @@ class EpisodeRunner:
                     spec.agent,
                     chat,
                     loop,
-                    has_rewards=bool(spec.rewards.specs),
+                    has_rewards=bool(spec.rewards.specs) or llm.algorithm == "distill",
                     stop_tokens=stop_tokens,
                     warn_s=warn_s,
                 )
@@ -73,6 +78,6 @@ class EpisodeRunner:
         return trajectory
 
     def close(self) -> None:
-        with outside_any_loop(), closing(self.loop), closing(self.scorer):
+        with outside_any_loop(), self._own_loop, closing(self.scorer):
             if multi_turn := self.envs or self.agents:
                 multi_turn.close()

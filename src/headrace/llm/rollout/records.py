@@ -7,10 +7,11 @@ from typing import Any
 from headrace.diagnose.failure import Cause, shorten
 from headrace.diagnose.redact import hide_remembered
 from headrace.llm.agents.types import AGENT
+from headrace.llm.data.chat import Chat
 from headrace.llm.data.messages import shown
 from headrace.llm.limits import LONGEST_EXCERPT, valid_text
 from headrace.llm.preflight import ScoringSpec
-from headrace.llm.types import Message, RewardResult, Trajectory
+from headrace.llm.types import Message, PromptTask, RewardResult, Trajectory
 from headrace.watchdog import heartbeat
 
 _PROMPT_CHARACTERS = 1000
@@ -18,6 +19,11 @@ _REASON_CHARACTERS = 500
 _KEY_CHARACTERS = 64
 _KEYS_PER_REWARD = 64
 _UNSEEN_MESSAGES = 16
+_KEPT_KEYS = {
+    "assistant": ("reasoning_content", "tool_calls", "function_call"),
+    "tool": ("name", "tool_call_id"),
+    "function": ("name",),
+}
 _NOT_IN_A_METRIC_NAME = re.compile(r"[^\w./ -]")
 
 _Results = dict[str, RewardResult]
@@ -26,12 +32,14 @@ _Results = dict[str, RewardResult]
 class GroupRecorder:
     """Builds each `Group.record`. It remembers the keys of rewards' own numbers, to limit them."""
 
-    def __init__(self, spec: ScoringSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: ScoringSpec, chat: Chat) -> None:
+        self._spec, self._chat = spec, chat
         self._keys: defaultdict[str, set[str]] = defaultdict(set)
         self._warned: set[str] = set()
 
-    def record(self, group: list[Trajectory], errors: list[Cause | None]) -> dict[str, Any]:
+    def record(
+        self, task: PromptTask, group: list[Trajectory], errors: list[Cause | None]
+    ) -> dict[str, Any]:
         """Return the group's fields. `errors` has the cause for each episode with no reward."""
         names, asked = self._spec.reward_names, (t.messages[t.prompt_messages - 1] for t in group)
         prompts = [valid_text(shorten(shown(message), _PROMPT_CHARACTERS)) for message in asked]
@@ -65,7 +73,21 @@ class GroupRecorder:
             record["side_calls"] = [
                 [list(map(_excerpt, call)) for call in t.side_calls] for t in group
             ]
+        if not task.is_evaluation:
+            record["openings"] = self._openings(task, group)
         return record
+
+    def _openings(self, task: PromptTask, group: list[Trajectory]) -> list[dict[str, Any]]:
+        """What each episode began with, in full, as fields of an SFT row. Just one if all agree."""
+        is_agents = self._spec.agent is not None
+        tools = [] if is_agents else self._chat.for_row(task.row).tools
+        arguments = None if is_agents else task.row.get("chat_template_kwargs")
+        openings = []
+        for t in group:
+            prompt = list(map(_recorded, t.messages[: t.prompt_messages]))
+            fields = {"tools": t.tools or tools, "chat_template_kwargs": arguments}
+            openings.append({"prompt": prompt} | {k: v for k, v in fields.items() if v})
+        return openings[:1] if openings.count(openings[0]) == len(openings) else openings
 
     def _numbers(self, results: list[_Results]) -> dict[str, list[float | None]]:
         columns: dict[str, list[float | None]] = defaultdict(lambda: [None] * len(results))
@@ -125,11 +147,10 @@ def _messages(trajectory: Trajectory) -> list[Message]:
 
 
 def _recorded(message: Message) -> Message:
-    kept = {"role": message["role"], "content": str(message["content"])}
-    if message["role"] == "assistant":
-        kept |= {key: message[key] for key in ("reasoning_content", "tool_calls") if key in message}
-    return kept
+    keys = _KEPT_KEYS.get(message["role"], ())
+    kept = {key: message[key] for key in keys if message.get(key)}
+    return {"role": message["role"], "content": shown(message)} | kept
 
 
 def _excerpt(message: Message) -> Message:
-    return _recorded(message) | {"content": shorten(str(message["content"]), LONGEST_EXCERPT)}
+    return _recorded(message) | {"content": shorten(shown(message), LONGEST_EXCERPT)}

@@ -9,7 +9,8 @@ import functools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from statistics import fmean
 from typing import Any
 
@@ -32,8 +33,8 @@ from headrace.llm.model.lora import add_adapter
 from headrace.llm.model.parts import Model
 from headrace.llm.preflight import ScoringSpec
 from headrace.llm.rollout.episode import EpisodeRunner
+from headrace.llm.rollout.event_loop import SteppedLoop, outside_any_loop
 from headrace.llm.rollout.group import OpenGroup
-from headrace.llm.rollout.records import GroupRecorder
 from headrace.llm.rollout.sampler import Sampler
 from headrace.llm.types import PromptTask, Trajectory
 from headrace.runtime.devices import pick_device
@@ -54,7 +55,7 @@ class LLMRolloutWorker:
         self,
         llm: LLMConfig,
         rollout: RolloutConfig,
-        spec: ScoringSpec,
+        sources: Mapping[str, tuple[LLMConfig, ScoringSpec]],
         *,
         stop_tokens: frozenset[int],
         legacy_calls: bool,
@@ -62,20 +63,25 @@ class LLMRolloutWorker:
         vllm_arguments: dict[str, Any],
         shares_device: bool,
     ) -> None:
-        self._spec, self._algorithm = spec, algorithms.load_algorithm(llm)
+        self._llm, self._algorithm = llm, algorithms.load_algorithm(llm)
         source, gpus = ModelSource(llm.model, llm.revision), rollout.gpus_per_worker
         tokenizer = source.tokenizer()
         stopping = StopConditions(stop_tokens, llm.stop, tokenizer)
-        chat = Chat(tokenizer, llm, spec.tools, legacy_calls=legacy_calls)
         if llm.engine == "vllm":
             self.engine: Engine = VllmEngine(llm, vllm_arguments, gpus, stopping)
         else:
             load = functools.partial(_load_model, source, llm, gpus)
             self.engine = NativeEngine(load, stopping, llm.engine_args, shares_device=shares_device)
         self.dtype, self.notes = self.engine.dtype, self.engine.notes
-        self._runner = EpisodeRunner(llm, rollout, spec, chat, warn_s, stop_tokens)
-        self._recorder = GroupRecorder(spec)
-        self._loop = self._runner.loop
+        self._loop = SteppedLoop()
+        shared: dict[int, EpisodeRunner] = {}
+        for own, spec in sources.values():
+            if id(spec) not in shared:
+                chat = Chat(tokenizer, own, spec.tools, legacy_calls=legacy_calls)
+                arguments = own, rollout, spec, chat, warn_s, stop_tokens, self._loop
+                shared[id(spec)] = EpisodeRunner(*arguments)
+        self._runners = list(shared.values())
+        self._runner_of = {name: shared[id(spec)] for name, (_, spec) in sources.items()}
         self._version = 0
         self._queued: dict[int, PromptTask] = {}
         self._open: dict[int, OpenGroup] = {}
@@ -114,7 +120,8 @@ class LLMRolloutWorker:
             self._loop.wait(_WAIT_S)
             heartbeat.beat()  # each call to the sandbox has its own deadline
             seconds = clock.now() - began
-            self._wait_times[self._runner.waiting_for] += seconds
+            waits = (runner.waiting_for for runner in self._runners)
+            self._wait_times[next((w for w in waits if w != "reward"), "reward")] += seconds
             self._wait_times["idle"] += seconds
         self._loop.step()
         finished, self._finished = self._finished, {}
@@ -122,10 +129,11 @@ class LLMRolloutWorker:
 
     def pop_wait_times(self) -> dict[str, float]:
         waits, self._wait_times = self._wait_times, defaultdict(float)
-        for pool in self._runner.pools:
-            state = "reward" if pool is self._runner.scorer.pool else "environment"
-            waits[state] += pool.seconds_in_place
-            pool.seconds_in_place = 0
+        for runner in self._runners:
+            for pool in runner.pools:
+                state = "reward" if pool is runner.scorer.pool else "environment"
+                waits[state] += pool.seconds_in_place
+                pool.seconds_in_place = 0
         return dict(waits)
 
     def set_threads(self, count: int) -> None:
@@ -135,7 +143,9 @@ class LLMRolloutWorker:
         self.engine.sleep()
 
     def close(self) -> None:
-        self._runner.close()
+        with outside_any_loop(), closing(self._loop), ExitStack() as stack:
+            for runner in self._runners:
+                stack.callback(runner.close)
         self._open.clear()
         self.engine.close()
 
@@ -154,9 +164,9 @@ class LLMRolloutWorker:
         than the engine can decode at once.
         """
         limit = _OPEN_EPISODES_PER_SEQUENCE * self.engine.max_sequences
-        if agents := self._runner.agents:
+        for agents in filter(None, (runner.agents for runner in self._runners)):
             limit = min(limit, agents.max_episodes)
-        return limit if self._spec.has_turns else 0
+        return limit if any(runner.spec.has_turns for runner in self._runners) else 0
 
     def _open_episodes(self) -> int:
         return sum(group.task.request.samples for group in self._open.values())
@@ -164,11 +174,11 @@ class LLMRolloutWorker:
     async def _run_group(self, group: OpenGroup) -> None:
         generate = self._sampler.generate
         if group.task.is_scored:
-            count = group.task.request.samples
-            episodes = [self._runner.run(group, index, generate) for index in range(count)]
+            count, runner = group.task.request.samples, self._runner_of[group.task.source]
+            episodes = [runner.run(group, index, generate) for index in range(count)]
             trajectories = await asyncio.gather(*episodes)
-            await self._runner.scorer.score_together(group, trajectories, self._version)
-            result = await self._score(group, trajectories)
+            await runner.scorer.score_together(group, trajectories, self._version)
+            result = await self._score(runner, group, trajectories)
         else:
             turn = await generate(group, group.task.request, 0)
             result = Group(group.id, Outcome.ZERO_VARIANCE, group.version, [], turn.text)
@@ -176,9 +186,16 @@ class LLMRolloutWorker:
         del self._open[group.id]
         self._open_queued()
 
-    async def _score(self, group: OpenGroup, trajectories: list[Trajectory]) -> Group:
+    async def _score(
+        self, runner: EpisodeRunner, group: OpenGroup, trajectories: list[Trajectory]
+    ) -> Group:
         """Total the rewards, have the algorithm score the group, and build the result."""
-        totals = [self._spec.rewards.total(trajectory.scores) for trajectory in trajectories]
+        llm, task = self._llm, group.task
+        needs_none = llm.algorithm == "distill"
+        totals = [
+            None if needs_none and not t.scores else runner.spec.rewards.total(t.scores)
+            for t in trajectories
+        ]
         for trajectory, total in zip(trajectories, totals, strict=True):
             trajectory.reward = None if isinstance(total, Cause) else total
         causes = [total if isinstance(total, Cause) else None for total in totals]
@@ -193,21 +210,25 @@ class LLMRolloutWorker:
                 has_signal = self._algorithm.has_signal(trajectories)
                 outcome = Outcome.GRADIENT if has_signal else Outcome.ZERO_VARIANCE
         versions = [t.turns[0].completion.versions[0] for t in trajectories if t.turns]
-        pools, agent = self._runner.pools[:2], self._spec.agent
+        pools, agent = runner.pools[:2], runner.spec.agent
+        # An evaluation at another temperature would not measure the policy's KL.
+        is_on_policy = task.request.temperature == llm.temperature
         return Group(
             id=group.id,
             outcome=outcome,
             oldest_version=min(versions, default=group.version),
             rewards=[trajectory.reward for trajectory in trajectories],
             payload=trajectories,
-            record=self._recorder.record(trajectories, causes),
+            record=runner.recorder.record(task, trajectories, causes),
             spans=[
                 Span("generate", group.began, group.last_completion_at - group.began),
                 Span("reward", group.last_completion_at, time.time() - group.last_completion_at),
             ],
             error=errors[0] if errors else None,
             incidents=group.incidents,
+            needs_logprobs=bool(llm.teacher) and is_on_policy and outcome is not Outcome.FAILED,
             cost=Cost(
+                source=task.source,
                 own=group.engine_share,
                 latency=group.latency,
                 tokens=max(trajectory.length for trajectory in trajectories),
@@ -216,7 +237,7 @@ class LLMRolloutWorker:
                 process_start=sum(pool.seconds_to_start for pool in pools),
                 agent_seconds=fmean([own for own, _ in group.agent_times] or [0]),
                 model_seconds=fmean([waited for _, waited in group.agent_times] or [0]),
-                env_seconds=group.awaited_seconds / len(trajectories) if self._runner.envs else 0,
+                env_seconds=group.awaited_seconds / len(trajectories) if runner.envs else 0,
                 max_open=math.ceil(self._max_episodes() / len(trajectories)),
                 needs_processes=bool(agent and (agent.command or not agent.shares_process)),
             ),

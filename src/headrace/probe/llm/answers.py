@@ -10,6 +10,7 @@ from typing import Any
 
 from headrace.config.llm import LLMConfig
 from headrace.core.types import Group
+from headrace.llm.data.fields import VERL_ANSWER
 from headrace.llm.types import Row
 from headrace.probe.llm.sampling import Sampled
 from headrace.probe.llm.scoring import Scorer
@@ -66,9 +67,8 @@ def find_form(sampled: Sampled, scorer: Scorer, llm: LLMConfig) -> AnswerForm:
     groups = scored[:_ROWS_TRIED]
     rows = [sampled.tasks[group.id].payload.row for group in groups]
     fields = [path for key in rows[0] if key != llm.prompt_key for path in _paths(rows[0], (key,))]
-    keyed = [
-        path for path in fields if f"{'.'.join(map(str, path))}.".startswith(f"{llm.answer_key}.")
-    ]
+    key = VERL_ANSWER if llm.answer_key == "answer" and "answer" not in rows[0] else llm.answer_key
+    keyed = [path for path in fields if f"{'.'.join(map(str, path))}.".startswith(f"{key}.")]
     deadline, fallback = scorer.seconds + _SEARCH_S, None
 
     def earned(form: AnswerForm, answered: list[Row]) -> tuple[float, float]:

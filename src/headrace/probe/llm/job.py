@@ -15,6 +15,7 @@ from headrace.posix import return_free_memory
 from headrace.probe.llm import truncation
 from headrace.probe.llm.conversation import report_conversation
 from headrace.probe.llm.exploits import report_exploits
+from headrace.probe.llm.imitation import report_demonstrations, report_teacher
 from headrace.probe.llm.rewards import report_rewards
 from headrace.probe.llm.sampling import sample
 from headrace.probe.llm.scoring import Scorer
@@ -36,9 +37,11 @@ def probe_llm(
     assert isinstance(workload, LLMWorkload)
     progress(f"loading {llm.model}")
     model = ModelSource(llm.model, workload.state()["commit"]).info()
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if llm.algorithm == "sft":
+        report_demonstrations(report, job, config, workload, model, start)
+        return
     longest = workload.task(0).payload.max_episode_tokens + truncation.extra_tokens(llm)
-    longest = min(longest, context) if context and context > 0 else longest
+    longest = min(longest, model.context or longest)
     if workload.vllm_arguments:
         longest = workload.vllm_arguments["max_model_len"] = (
             llm.engine_args.max_model_len or longest
@@ -62,9 +65,14 @@ def probe_llm(
 
     report_conversation(report, sampled, model.tokenizer, has_agent=llm.has_agent)
     report_success(report, sampled, llm)
-    progress("trying the rewards")
-    with closing(Scorer(config, workload.scoring, workload.chat, model, sampled)) as scorer:
+    source = workload.sources[""]
+    with closing(Scorer(config, source.scoring, source.chat, model, sampled)) as scorer:
         truncation.report_truncation(report, sampled, continued, scorer, llm)
-        report_rewards(report, sampled, workload.scoring, config)
-        report_exploits(report, sampled, scorer, llm)
+        if llm.is_scored:
+            progress("trying the rewards")
+            report_rewards(report, sampled, source.scoring, config)
+        if llm.is_scored and llm.group_size > 1:  # or the reward is only measured
+            report_exploits(report, sampled, scorer, llm)
+    if llm.teacher:
+        report_teacher(report, workload, sampled)
     report_cost(report, job, config, workload, model, sampled, dtype, start)

@@ -78,7 +78,7 @@ def sample(
     if not config.rollout.gpus_per_worker:
         fitting = min(_CPU_SEQUENCES, _CPU_TOKENS // llm.max_new_tokens) // llm.group_size
         at_once = max(min(at_once, fitting), 1)
-    sampled = Sampled(workload.scoring.reward_names, config.eval.pass_reward, at_once)
+    sampled = Sampled(workload.sources[""].scoring.reward_names, config.eval.pass_reward, at_once)
     deadline = clock.now() + _LONGEST_S
     progress(f"sampling {plural(at_once, 'group')} of {llm.group_size} at a time")
     while not _is_enough(sampled):

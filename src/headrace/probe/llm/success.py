@@ -21,10 +21,14 @@ def report_success(report: ProbeReport, sampled: Sampled, llm: LLMConfig) -> Non
     text = f"{plural(len(groups), 'group')} of {k}, on {plural(rows, 'row')}"
     text += f", at temperature {llm.temperature:g}"
     report.add("sampled", text, groups=len(groups), rows=rows, group_size=k)
+    if not llm.is_scored:
+        return
     right = [sum(map(sampled.is_correct, group.payload)) for group in groups]
     for tries in (1, k):
         text, values = share_and_interval(fmean(pass_at(tries, k, n) for n in right), len(groups))
         report.add(f"pass@{tries}", text, **{f"pass@{tries}": values})
+    if llm.algorithm != "grpo":  # then every group gives a gradient
+        return
     share = len(sampled.with_gradient) / len(groups)
     text, values = share_and_interval(share, len(groups))
     report.add("gradient", f"{text} of the groups give one", groups_with_gradient=values)
@@ -55,7 +59,8 @@ def _why_no_gradient(sampled: Sampled, evidence: list[str], llm: LLMConfig) -> F
         return _too_easy(sampled, evidence)
     summary = "hardly any group gives a gradient, because its completions all score the same"
     fix = (
-        "check that the reward accepts a right answer; if it does, use easier rows, a stronger "
+        "check that the reward accepts a right answer; if it does, warm the model up on "
+        "demonstrations with llm.algorithm=sft (docs/sft.md), or use easier rows, a stronger "
         "model, a reward with partial credit or a larger llm.group_size"
     )
     if all(len({episode.last_text for episode in group.payload}) == 1 for group in flat):

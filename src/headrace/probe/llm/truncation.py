@@ -107,7 +107,7 @@ def report_truncation(
         fix = f"raise {limit}, or shorten the replies" if 2 * by_turn < share else fix
     found = {"rate": share, "continued": len(continued), "ended": len(ended)}
     report.add("truncation", "\n".join(lines), truncation=found | {"enough_tokens": enough})
-    if share < _MANY:
+    if share < _MANY or not llm.is_scored:
         return
 
     right_as_cut = fmean(map(sampled.is_correct, cut))

@@ -15,7 +15,7 @@ from headrace.config.llm import LLMConfig
 from headrace.core import clock
 from headrace.core.types import Group, ResourceEstimate
 from headrace.diagnose.probes import available_memory
-from headrace.llm.model.job_memory import JobShape, estimate
+from headrace.llm.model.job_memory import estimate
 from headrace.llm.model.learner_memory import ModelShapes
 from headrace.llm.model.loading import ModelInfo, compute_dtype
 from headrace.llm.workload import LLMWorkload
@@ -75,10 +75,8 @@ def report_cost(
             if not is_out_of_memory(error):
                 raise
             logger.debug("the update is estimated instead", exc_info=True)
-    prompt = workload.task(0).payload.max_episode_tokens - llm.max_new_tokens
-    report_step(
-        report, config, rollouts, update, peak, estimate(JobShape(job, job.llm, shapes, prompt))
-    )
+    as_laid_out = replace(workload.job_shape(), config=job, llm=job.llm)
+    report_step(report, config, rollouts, update, peak, estimate(as_laid_out))
 
 
 def _update(
@@ -96,7 +94,11 @@ def _update(
         learner.prepare(groups)
         result = learner.train(config.learner.lr)
         seconds = clock.now() - began
-    report.record(logprob_gap=result.metrics["policy/logprob_gap"])
+    if (gap := result.metrics.get("policy/logprob_gap")) is not None:
+        report.record(logprob_gap=gap)
+    else:
+        loss = result.metrics["policy/loss"]
+        report.add("loss", f"{loss:.3g} nats a token, on {plural(len(groups), 'row')}", loss=loss)
     incidents = dict(result.incidents)
     if message := incidents.pop("logprob_gap", None):
         summary, _, fix = message.rpartition("; ")

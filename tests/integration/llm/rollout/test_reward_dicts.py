@@ -33,7 +33,7 @@ def test_a_dict_is_recorded_and_becomes_metrics(config):
 
 def test_a_number_adds_only_lengths(config):
     _, (group,) = run_groups(config, reward=in_turn(0, 1))
-    assert list(group.record) == ["prompt", "completions", "finish_reasons", "lengths"]
+    assert list(group.record) == ["prompt", "completions", "finish_reasons", "lengths", "openings"]
     assert "reward/correct" not in reward_metrics([group], "reward/", "rewards/")
 
 

@@ -17,7 +17,7 @@ COMMITS = {
 READ = """if True:
     import sys
     import datasets
-    from headrace.llm.data.dataset import read_dataset
+    from headrace.llm.data.reading import read_dataset
     from headrace.llm.data.rows import Keys
 
     # These two would contact servers other than HF_ENDPOINT.

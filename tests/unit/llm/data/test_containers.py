@@ -11,7 +11,7 @@ import pytest
 
 import tiny
 from headrace import InputError
-from headrace.llm.data.dataset import read_dataset
+from headrace.llm.data.reading import read_dataset
 from headrace.llm.data.rows import Keys
 
 CELLS = [

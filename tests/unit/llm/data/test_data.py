@@ -4,9 +4,10 @@ import tiny
 from headrace import InputError
 from headrace.config.llm import LLMConfig
 from headrace.llm.data.chat import Chat
-from headrace.llm.data.dataset import Dataset, read_dataset
+from headrace.llm.data.dataset import Dataset
 from headrace.llm.data.generated import sums
 from headrace.llm.data.prompts import Prompts
+from headrace.llm.data.reading import read_dataset
 from headrace.llm.data.rows import Keys
 from headrace.workloads import workload_of
 

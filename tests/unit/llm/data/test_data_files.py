@@ -13,8 +13,8 @@ import tiny
 from headrace import Config, InputError
 from headrace.config.llm import LLMConfig
 from headrace.llm.data.chat import Chat
-from headrace.llm.data.dataset import read_dataset
 from headrace.llm.data.prompts import Prompts
+from headrace.llm.data.reading import read_dataset
 from headrace.llm.data.rows import LARGEST_ROW, Keys
 from headrace.workloads import workload_of
 

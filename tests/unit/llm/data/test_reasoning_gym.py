@@ -8,7 +8,7 @@ from headrace import Config
 from headrace.config.root import to_toml
 from headrace.errors import InputError
 from headrace.llm.data import reasoning_tasks
-from headrace.llm.data.dataset import read_dataset
+from headrace.llm.data.reading import read_dataset
 from headrace.llm.data.rows import Keys
 from headrace.llm.rewards.loading import plan_rewards
 

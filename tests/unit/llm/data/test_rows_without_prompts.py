@@ -5,8 +5,8 @@ import json
 import pytest
 
 from headrace.errors import InputError
-from headrace.llm.data.dataset import read_dataset
 from headrace.llm.data.overlap import overlaps
+from headrace.llm.data.reading import read_dataset
 from headrace.llm.data.rows import Keys
 
 KEYS = Keys("prompt", "answer", needs_prompt=False)

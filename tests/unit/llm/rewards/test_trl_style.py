@@ -43,7 +43,7 @@ def test_the_style_is_known_whatever_the_order_of_the_parameters(function):
 
 def test_a_signature_of_neither_style_is_refused():
     with pytest.raises(InputError, match=r"should take \(completion, row\)"):
-        totals(lambda data_source, solution_str, ground_truth, **kwargs: 1)
+        totals(lambda source, solution, truth, **kwargs: 1)
 
 
 def test_a_row_without_a_prompt_gives_the_agents_own_messages():

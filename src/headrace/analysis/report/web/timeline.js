@@ -7,6 +7,7 @@ const STATES = {
   environment: ["environment", "#a6d854"],
   agent: ["agent", "#66c2e0"],
   reward: ["reward", "#e6ab02"],
+  wait_for_teacher: ["teacher", "#d95f02"],
   run_training: ["training", "#2166ac"],
   convert_to_training_input: ["training", "#2166ac"],
   sync_weights: ["weights", "#7570b3"],
