@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from runs import HERE, read_jsonl, run_headrace, run_trl
+from sft import compare as compare_sft
 from tables import heading, show
 
 from headrace.llm.data.generated import sums
@@ -17,7 +18,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def call_models(name, *arguments):
-    if name == "native_speed":
+    if name in ("native_speed", "sft_matrix_seconds"):
         prefer_huge_pages()  # as `headrace train` does
     import models
 
@@ -122,13 +123,22 @@ def engines(work, options):
         show(engine, round(tokens / waited), round(tokens / run.step_seconds), *costs(run))
 
 
+def sft(work, options):
+    if options.gsm8k:
+        compare_sft(work, options, MODEL, in_new_process)
+    else:
+        print("\nSFT is left out; name a JSONL file of GSM8K's problems with --gsm8k.")
+
+
 def main():
-    cases = {case.__name__: case for case in (arithmetic, fixed, latency, decode, engines)}
+    cases = {case.__name__: case for case in (arithmetic, fixed, latency, decode, engines, sft)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", required=True, help="a Python that has TRL")
     parser.add_argument("--vllm", required=True, help="a Python that has vLLM and Headrace")
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--gsm8k", type=Path, help="GSM8K's training rows, as JSONL")
+    parser.add_argument("--sft-steps", type=int, default=6)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="headrace-bench-") as folder:
         in_new_process("save_endless", MODEL, Path(folder, "endless"))  # also downloads the model

@@ -5,7 +5,9 @@ import time
 
 import torch
 import transformers
+from safetensors.torch import load_file
 
+from headrace import Config
 from headrace.config.llm import EngineArgs
 from headrace.llm.data.generated import sums
 from headrace.llm.engines.native.engine import NativeEngine
@@ -13,6 +15,7 @@ from headrace.llm.engines.protocol import StopConditions
 from headrace.llm.model.loading import ModelSource
 from headrace.llm.rewards.builtin import BUILTINS
 from headrace.llm.types import Request
+from headrace.workloads import workload_of
 
 PROMPT_TOKENS, NEW_TOKENS = 50, 64
 CPU = torch.device("cpu")
@@ -81,3 +84,36 @@ def transformers_speed(name, count):
     results = model.generate_batch(prompts(count), sampling, batching, warmup=False)
     tokens = sum(len(result.generated_tokens) for result in results.values())
     return tokens / (time.perf_counter() - began)
+
+
+def sft_learner(settings, *overrides):
+    """Return a learner, and the groups of each of the run's steps."""
+    workload = workload_of(config := Config.load(settings, overrides))
+    size = workload.groups_per_step
+    groups = [workload.task(index).result for index in range(config.steps * size)]
+    return workload.learner_factory()(), [
+        groups[at : at + size] for at in range(0, len(groups), size)
+    ]
+
+
+def sft_matrix_seconds(settings, *overrides):
+    """Train the run's steps again under the profiler, and add up the linear layers' products."""
+    learner, batches = sft_learner(settings, *overrides)
+    with torch.profiler.profile() as profile:
+        for batch in batches:
+            learner.prepare(batch)
+            learner.train(lr=0)
+    products = [
+        e for e in profile.key_averages() if e.key in ("aten::mm", "mkldnn::_linear_pointwise")
+    ]
+    return sum(event.self_cpu_time_total for event in products) / 1e6
+
+
+def sft_gradient_distance(settings, saved):
+    """Return the first step's loss, and its gradient's distance from a saved one, over its norm."""
+    learner, batches = sft_learner(settings)
+    learner.prepare(batches[0])
+    loss, theirs = learner.accumulate_gradient()["loss"], load_file(saved)
+    ours = {name: parameter.grad for name, parameter in learner.model.named_parameters()}
+    distance = torch.nn.utils.get_total_norm([ours[name] - theirs[name] for name in ours])
+    return loss, float(distance / torch.nn.utils.get_total_norm(theirs.values()))

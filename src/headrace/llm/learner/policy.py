@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from headrace.config.llm import LLMConfig
 from headrace.errors import InputError
+from headrace.llm.learner import onednn
 from headrace.llm.learner.batches import MicroBatch, PrefixRun
 from headrace.llm.learner.sharding import ModelCall, shard
 from headrace.llm.model import lora
@@ -81,6 +82,8 @@ class PolicyModel:
         for prefix in towers(model):
             model.get_submodule(prefix[:-1]).requires_grad_(False)
         self.capabilities = enable_fast_paths(model)
+        if onednn.is_faster(device, self.dtype):
+            onednn.use_in(model)
         if llm.lora_rank:
             for parameter in lora.add_adapter(model, llm, seed).parameters():
                 if parameter.requires_grad:

@@ -124,7 +124,19 @@ def test_a_template_that_writes_no_stop_token_still_teaches_the_model_to_stop():
     assert [text for _, text in texts(row, tokenizer=tiny.make_tokenizer())] == ["b</s>", "d</s>"]
     roles = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
     roles += "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-    assert texts(row, roles, stops=["<|user|>"])[0][1] == "b<|user|>"
+    assert [text for _, text in texts(row, roles, stops=["<|user|>"])] == ["b<|user|>", "d<|user|>"]
+
+
+def test_a_reply_ends_at_the_templates_stop_token_and_not_at_one_that_it_quotes():
+    always_opens = templates.NO_TOOLS.replace("if add_generation_prompt", "if true")
+    row = {"prompt": "hi", "completion": f"write {END} last"}
+    assert texts(row, always_opens)[0][1] == f"write {END} last{END}"
+
+
+def test_calls_that_the_template_leaves_out_are_refused():
+    row = {"messages": [user("hi"), reply("", tool_calls=[CALL, CALL])], "tools": [ADD]}
+    with pytest.raises(InputError, match="leaves out a tool call in message 2"):
+        texts(row, templates.HARMONY)
 
 
 def test_raw_text_has_one_opening_token_and_an_end():

@@ -1,0 +1,81 @@
+"""SFT on GSM8K's solutions, beside TRL's SFTTrainer in each of its settings that may be fastest."""
+
+import json
+import sys
+from pathlib import Path
+
+import tomli_w
+from runs import HERE, measure, read_jsonl
+from tables import heading, show
+
+ROWS_A_STEP = 8
+ALONE = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": ROWS_A_STEP}
+TOGETHER = {"per_device_train_batch_size": ROWS_A_STEP}
+PURE_BFLOAT16 = {"bf16": False, "weights": "bfloat16"}
+PEER_SETTINGS = {
+    "float32, a row at a time": ALONE | {"bf16": False},
+    "mixed bfloat16, a row at a time": ALONE | {"bf16": True},
+    "mixed bfloat16, padded": TOGETHER | {"bf16": True},
+    "bfloat16 weights and optimizer, a row at a time": ALONE | PURE_BFLOAT16,
+    "bfloat16 weights and optimizer, padding-free": TOGETHER
+    | PURE_BFLOAT16
+    | {"padding_free": True, "max_length": None},
+}
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def as_conversation(problem):
+    turns = ("user", problem["question"]), ("assistant", problem["answer"])
+    return {"messages": [{"role": role, "content": text} for role, text in turns]}
+
+
+def run_peer(out, python, model, data, settings):
+    command = [python, HERE / "trl_sft_peer.py", model, data, json.dumps(settings), out]
+    total, peak = measure(command, out.with_suffix(".log"))
+    return json.loads((out / "result.json").read_text()), total, peak
+
+
+def compare(work, options, model, in_new_process):
+    rows = [as_conversation(problem) for problem in read_jsonl(options.gsm8k)]
+    data = write_jsonl(work / "gsm8k.jsonl", rows)
+    llm = {"model": model, "algorithm": "sft", "data": str(data), "groups_per_step": ROWS_A_STEP}
+    (config := work / "sft.toml").write_text(
+        tomli_w.dumps({"steps": options.sft_steps, "llm": llm})
+    )
+    columns = "steps, s", "matrix products, s", "command, s", "peak GB", "last loss"
+    heading(f"{options.sft_steps} steps of SFT on {ROWS_A_STEP} solutions", "trainer", *columns)
+    ours, theirs = {}, {}
+    for dtype in ("float32", "bfloat16"):
+        out, setting = work / f"sft-{dtype}", f"llm.dtype={dtype}"
+        command = [Path(sys.executable).with_name("headrace"), "train", config, setting]
+        total, peak = measure(
+            [*command, "checkpoint.every=0", "--out", out], out.with_suffix(".log")
+        )
+        metrics = read_jsonl(out / "metrics.jsonl")
+        saving = sum(m["timing/save_checkpoints"] + m["timing/save_hf_model"] for m in metrics)
+        ours[dtype] = sum(line["timing/step"] for line in metrics) - saving
+        products = in_new_process("sft_matrix_seconds", config, setting)
+        loss = metrics[-1]["policy/loss"]
+        show(f"Headrace, {dtype}", round(ours[dtype]), round(products), round(total), peak, loss)
+    order = [rows[group["row"]] for group in read_jsonl(out / "groups.jsonl")]
+    data = write_jsonl(work / "in-order.jsonl", order)
+    for number, (name, settings) in enumerate(PEER_SETTINGS.items()):
+        result, total, peak = run_peer(work / f"trl-{number}", options.peer, model, data, settings)
+        theirs[name] = result["step_seconds"]
+        show(f"TRL, {name}", round(theirs[name]), "", round(total), peak, result["losses"][-1])
+    for dtype, seconds in ours.items():
+        print(f"\nIn {dtype}, Headrace is {min(theirs.values()) / seconds:.2f}x TRL's fastest.")
+
+    first = write_jsonl(work / "first.jsonl", order[:ROWS_A_STEP])
+    exact = ALONE | {"bf16": False, "max_grad_norm": 0, "gradient": True}
+    result, *_ = run_peer(work / "trl-gradient", options.peer, model, first, exact)
+    saved = work / "trl-gradient/gradient.safetensors"
+    loss, distance = in_new_process("sft_gradient_distance", config, saved)
+    print(
+        f"\nIn float32, the first loss is {loss:.6f}, and TRL's {result['losses'][0]:.6f}. "
+        f"The gradients differ by {distance:.1e} of their norm."
+    )

@@ -1,0 +1,59 @@
+"""An optional speed-up for AMD's CPUs: float32 linear layers whose three products use oneDNN.
+
+torch gives those to MKL, which on such a CPU takes about twice as long. The CPU's maker decides,
+and not a timing, so that a run rounds alike every time.
+"""
+
+import functools
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headrace.diagnose.probes import read
+from headrace.llm.model.parts import Model
+
+_SMALLEST_SIDE = 128  # below this, the call costs more than it saves
+
+
+def is_faster(device: torch.device, dtype: torch.dtype) -> bool:
+    backends = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    is_amd = "AuthenticAMD" in (read(Path("/proc/cpuinfo")) or platform.processor())
+    return bool(device.type == "cpu" and dtype == torch.float32 and backends and is_amd)
+
+
+def use_in(model: Model) -> None:
+    """Change how the model's linear layers compute. Their parameters and names stay as they are."""
+    for layer in model.modules():
+        if type(layer) is nn.Linear and min(layer.weight.shape) >= _SMALLEST_SIDE:
+            layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
+
+
+def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
+    if not x.numel():  # oneDNN refuses an empty matrix, such as an unused expert's
+        return nn.functional.linear(x, layer.weight, layer.bias)
+    linear: Any = _Linear.apply
+    y: Tensor = linear(x.reshape(-1, x.shape[-1]), layer.weight).unflatten(0, x.shape[:-1])
+    return y if layer.bias is None else y + layer.bias
+
+
+def _times_transposed(a: Tensor, b: Tensor) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(a, b, None, "none", [], "")
+    return product
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return _times_transposed(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (x, weight), (grad,) = ctx.saved_tensors, grads
+        return (
+            _times_transposed(grad, weight.T) if ctx.needs_input_grad[0] else None,
+            _times_transposed(grad.T, x.contiguous().T) if ctx.needs_input_grad[1] else None,
+        )
