@@ -16,7 +16,7 @@ from headrace.config.root import changed
 from paths import ROOT
 
 # The examples on the other pages need GPUs, a cluster or a failed job.
-RUN = ["tasks", "language-models", "gymnasium", "migrating", "runs", "report", "python"]
+RUN = ["tasks", "language-models", "gymnasium", "migrating", "runs", "report", "python", "sft"]
 STEPS = 2
 
 
@@ -64,7 +64,13 @@ def check_report(arguments, output):
     assert json.loads(Path(shown["trace"]).read_text())
 
 
+def check_probe(arguments, output):
+    assert "too hard" in output
+    assert "llm.algorithm=sft" in output
+
+
 CHECKS = {"train": check_train, "eval": check_eval, "export": check_export, "report": check_report}
+CHECKS["probe"] = check_probe
 
 
 def check_variables(variables):
@@ -96,6 +102,7 @@ def test_the_examples_run(name, model_folder, tmp_path, monkeypatch):
         return changed(config, small)
 
     monkeypatch.setattr(trainer, "resolved", shrunk)
+    monkeypatch.setattr("headrace.probe.job.resolved", shrunk)
     monkeypatch.chdir(tmp_path)
     variables, ran = {"__name__": "example"}, 0
     for file, language, text in code_blocks(ROOT / f"docs/{name}.md"):

@@ -16,7 +16,7 @@ OPENENV = "openenv:"
 AGENTS = ("agent", "agent_command")
 EPISODE_SETTINGS = (*AGENTS, "env", "tools")
 """The settings that give an episode several turns. A source has at most one of them."""
-_MOST_SOURCES = 1000
+_MOST_SOURCES = 256
 _NAME = re.compile(r"\w[\w-]{0,63}")
 _TAKEN_NAMES = ("rewards", "info")  # eval/rewards/... and eval/info/... are other metrics
 
@@ -76,7 +76,8 @@ def is_mix(value: Any, prompt_key: Any = "prompt") -> bool:
     if "messages" in first or str(prompt_key) in first:
         return False
     has_rows = "source" in first or str(first.get("env")).startswith(OPENENV)
-    return has_rows and ("name" in first or first.keys() <= SourceConfig.model_fields.keys())
+    # A misspelt key must not turn a source into a row.
+    return has_rows and 2 * len(first.keys() & SourceConfig.model_fields.keys()) > len(first)
 
 
 def with_rows_wrapped(settings: Mapping[str, Any]) -> dict[str, Any]:

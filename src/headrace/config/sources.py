@@ -64,7 +64,7 @@ class Sources:
         for number, line in enumerate(text.split("\n"), 1):
             if header := _HEADER.match(line):
                 section = folded(header[1]) + "."
-                self._origins[folded(header[1])] = f"{path}, line {number}"
+                self._origins.setdefault(folded(header[1]), f"{path}, line {number}")
             elif assignment := _ASSIGNMENT.match(line):
                 name = section + folded(assignment[1])
                 self._origins[name] = f"{path}, line {number}"

@@ -95,6 +95,8 @@ def _no_gradient(groups: Sequence[Group], llm: LLMConfig) -> Failure:
 def _reason(group: Group) -> str:
     """Say in a few words why a group gave no gradient."""
     rewards = {reward for reward in group.rewards if reward is not None}
+    if not (rewards or group.error):  # distillation with no reward loses only masked episodes
+        return "all cut off"
     if group.outcome is Outcome.FAILED or 2 * group.rewards.count(None) >= len(group.rewards):
         return "reward errors"
     # Rewards that differ and give no gradient were masked for being cut off.

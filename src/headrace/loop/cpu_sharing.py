@@ -15,7 +15,7 @@ from headrace.loop.weight_sync import SLOW_WORKER_S
 from headrace.loop.workers import Workers
 from headrace.runtime.cpus import Threads, divide
 from headrace.runtime.placement import reserved_cores
-from headrace.runtime.roles import LEARNER
+from headrace.runtime.roles import LEARNER, TEACHER
 from headrace.runtime.worker import Worker
 
 
@@ -26,6 +26,7 @@ class CpuSharing:
         self._workers = workers
         self._shares = _divide_cores(workers)
         self._counts: dict[Worker[Any], int] = {}
+        self._set(workers.with_role(TEACHER), alone=False)
 
     def rollouts_working(self, working: bool) -> None:
         self._set(self._workers.learners.workers, alone=not working)

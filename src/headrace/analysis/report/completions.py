@@ -21,6 +21,7 @@ def sample_groups(folder: Path) -> list[Record]:
             sample.add(group)
     return [
         {key: label(group.get(key)) for key in ("step", "row", "ending")}
+        | ({"row": label(f"{group.get('row')} of {group['source']}")} if "source" in group else {})
         | {"prompt": prompt(group), "completions": _first_completions(group)}
         for group in sample.items
     ]

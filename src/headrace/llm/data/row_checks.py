@@ -19,6 +19,7 @@ from headrace.llm.limits import TOO_DEEP, is_too_deep, parse_json
 from headrace.llm.types import Message, Row
 
 _SCALARS = {str, int, float, bool, type(None)}
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation")
 _MESSAGES_AS_JSON = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:""")
 
 Validator = Callable[[Any], str | None]
@@ -45,44 +46,67 @@ def check_row(row: Row, keys: Keys, check: Validator | None) -> int:
     return _size(prompt, keys.prompt)
 
 
-def _check_demonstration(row: Row, keys: Keys, completion_key: str) -> None:
-    """A row with a whole conversation is given a prompt too, for evaluation to complete."""
-    prompt, completion = field_of(row, keys.prompt), field_of(row, completion_key)
+def _check_demonstration(row: Row, keys: Keys, key: str) -> None:
+    """Leave the row's completion, its whole conversation or None under `key`.
+
+    A row with a whole conversation is given a prompt too, for an evaluation to complete.
+    """
+    prompt, completion = _parsed(field_of(row, keys.prompt), keys.prompt), field_of(row, key)
     if prompt is not None:
-        row[keys.prompt] = prompt = _parsed(prompt, keys.prompt)
+        row[keys.prompt] = prompt
     if completion is not None and (completion != "" or not row.get(MESSAGES)):
-        is_number = type(completion) in (int, float)
-        completion = str(completion) if is_number else _parsed(completion, completion_key)
-        completion = [completion] if isinstance(completion, dict) else completion
-        row[completion_key] = _text_or_messages(completion, completion_key)
-        if isinstance(completion, list) and not any(map(is_trained, row[completion_key])):
-            raise ValueError(f"{completion_key!r} has no message of the assistant's to train on")
-        _size(row[completion_key], completion_key)
+        row[key] = _completion(completion, key)
         return
-    key = MESSAGES if row.get(MESSAGES) else keys.prompt
-    messages = _parsed(row.get(key), key)
-    if key == MESSAGES and not isinstance(messages, list):
-        raise ValueError(f"{key!r} should be a list of chat messages, not {messages!r:.40}")
-    messages = _messages(messages, key) if isinstance(messages, list) else []
-    is_only_a_prompt = key != MESSAGES and not (messages and messages[-1]["role"] == "assistant")
-    if is_only_a_prompt or not any(map(is_trained, messages)):
-        if keys.needs_completion and key == MESSAGES:
-            raise ValueError(f"{key!r} has no message of the assistant's to train on")
-        if keys.needs_completion:
-            raise ValueError(
-                f"the row has neither {MESSAGES!r} nor {completion_key!r}; fix the row or set "
-                f"llm.completion_key: {_nearest(row, completion_key)}"
-            )
-        if messages:
-            row[keys.prompt] = messages
-        row[completion_key] = None
-        return
-    if is_trained(messages[0]):
+    row[key], field = None, MESSAGES if row.get(MESSAGES) else keys.prompt
+    if messages := _conversation(_parsed(row.get(field), field), field):
+        if field == keys.prompt or not prompt:
+            row[keys.prompt] = _last_prompt(messages)
+        if field == MESSAGES or messages[-1]["role"] == "assistant":
+            row[key] = WholeConversation(messages) if any(map(is_trained, messages)) else None
+    if row[key] is None and keys.needs_completion:
+        if field == MESSAGES:
+            raise ValueError(f"{field!r} has no reply of the assistant's to train on")
+        raise ValueError(
+            f"the row has neither {MESSAGES!r} nor {key!r}; fix the row or set "
+            f"llm.completion_key: {_nearest(row, key)}"
+        )
+    if row[key] is None and messages:
+        row[keys.prompt] = messages
+
+
+def _completion(value: Any, key: str) -> str | list[Message]:
+    value = str(value) if type(value) in (int, float) else _parsed(value, key)
+    completion = _text_or_messages([value] if isinstance(value, dict) else value, key)
+    _size(completion, key)
+    if isinstance(completion, list) and not any(
+        map(is_trained, _with_known_roles(completion, key))
+    ):
+        raise ValueError(f"{key!r} has no reply of the assistant's to train on")
+    return completion
+
+
+def _conversation(value: Any, key: str) -> list[Message]:
+    """Return the checked messages, or none for a prompt that is text."""
+    if not isinstance(value, list):
+        if key == MESSAGES:
+            raise ValueError(f"{key!r} should be a list of chat messages, not {value!r:.40}")
+        return []
+    _size(messages := _with_known_roles(_messages(value, key), key), key)
+    if messages and is_trained(messages[0]):
         raise ValueError(f"{key!r} begins with the assistant's message, which then has no prompt")
-    _size(messages, key)
-    row[completion_key] = WholeConversation(messages)
-    if key == keys.prompt or not prompt:
-        row[keys.prompt] = _last_prompt(messages)
+    return messages
+
+
+def _with_known_roles(messages: list[Message], key: str) -> list[Message]:
+    """A reply under another role, such as `gpt`, would silently be left out of the loss."""
+    for number, message in enumerate(messages, 1):
+        if (role := message["role"].strip().casefold()) not in _ROLES:
+            shown = repr(message["role"][:40])
+            raise ValueError(
+                f"{key!r} has the role {shown} in message {number}; use one of {', '.join(_ROLES)}"
+            )
+        message["role"] = role
+    return messages
 
 
 def is_trained(message: Message) -> bool:
@@ -92,7 +116,7 @@ def is_trained(message: Message) -> bool:
 
 def _last_prompt(messages: list[Message]) -> list[Message]:
     """The messages before the assistant begins to answer the user's last question."""
-    end = max(at for at, message in enumerate(messages) if is_trained(message))
+    end = max((at for at, message in enumerate(messages) if is_trained(message)), default=0)
     while end > 1 and messages[end - 1]["role"] in ("assistant", "tool", "function"):
         end -= 1
     return messages[:end]
@@ -157,6 +181,8 @@ def without_nulls(message: Any) -> Any:
 def _required(row: Row, key: str, setting: str, find: Callable[[Row, str, Any], Any]) -> Any:
     if (value := find(row, key, ABSENT)) is ABSENT:
         fix = f"fix the row or set {setting}: {_nearest(row, key)}"
+        if isinstance(outer := row.get(key.partition(".")[0]), str):
+            fix = f"it should be inside {outer[:40]!r}, which is no JSON object that has it"
         raise ValueError(f"the row has no field {key!r}; {fix}")
     return value
 

@@ -1,5 +1,6 @@
 """What is recorded of a group of episodes, in `groups.jsonl`."""
 
+import json
 import re
 from collections import defaultdict
 from typing import Any
@@ -87,7 +88,8 @@ class GroupRecorder:
             prompt = list(map(_recorded, t.messages[: t.prompt_messages]))
             fields = {"tools": t.tools or tools, "chat_template_kwargs": arguments}
             openings.append({"prompt": prompt} | {k: v for k, v in fields.items() if v})
-        return openings[:1] if openings.count(openings[0]) == len(openings) else openings
+        distinct = openings[:1] if openings.count(openings[0]) == len(openings) else openings
+        return list(json.loads(json.dumps(distinct, default=str)))  # Parquet may hold dates
 
     def _numbers(self, results: list[_Results]) -> dict[str, list[float | None]]:
         columns: dict[str, list[float | None]] = defaultdict(lambda: [None] * len(results))

@@ -116,8 +116,10 @@ def report_truncation(
     is_starved = any(finding.kind == "too_hard" for finding in report.findings)
     is_harmful |= share >= _MOST and (is_starved or llm.mask_truncated)
     whole = [(c.group, scorer.text(c.tokens)) for c in continued if c.has_ended]
+    is_first = True  # since it may be the cause of the other findings
     if not llm.has_turns and (scored := scorer.score(whole)):
         right = fmean(map(sampled.is_correct, scored))
+        is_first = bool(right) or len(scored) < _FOLLOWED // 2
         is_harmful |= wilson(right, len(scored))[0] > right_as_cut + _OFTEN_RIGHT
         lines.append(
             f"{right_as_cut:.0%} were right as cut off, and {right:.0%} of those that ended"
@@ -125,8 +127,8 @@ def report_truncation(
     if is_harmful:
         summary = f"{share:.0%} of the completions are cut off before they end"
         example = quoted(cut[0].last_text)
-        # It comes first, because it may be the cause of the others.
-        report.findings.insert(0, Finding("truncated", 0, summary, fix, lines, [example]))
+        finding = Finding("truncated", 0, summary, fix, lines, [example])
+        report.findings.insert(0 if is_first else len(report.findings), finding)
     elif share >= _MOST:
         report.notes.append(
             "most completions are cut off, but the probe saw no sign that this hides right answers"

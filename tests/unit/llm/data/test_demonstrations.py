@@ -57,6 +57,7 @@ ONE_TURN = [(f"<|im_start|>user\nhi{END}\n<|im_start|>assistant\n", f"4{END}")]
         ({"prompt": "hi", "completion": 4}, {}),
         ({"prompt": [user("hi")], "completion": [reply("4")]}, {}),
         ({"messages": [user("hi"), reply("4")]}, {}),
+        ({"messages": [user("hi"), {"role": "Assistant ", "content": "4"}]}, {}),
         ({"prompt": "a title", "messages": [user("hi"), reply("4")], "completion": None}, {}),
         ({"messages": json.dumps([user("hi"), reply("4")])}, {}),
         ({"messages": [user("hi"), reply("4"), user("thanks")]}, {}),
@@ -158,7 +159,8 @@ def test_a_long_row_is_refused_or_skipped_and_never_cut():
     [
         ({"prompt": "hi", "response": "4"}, "neither 'messages' nor 'completion'.*completion_key"),
         ({"prompt": "hi", "completion": " "}, "'completion' is empty"),
-        ({"messages": [user("hi")]}, "no message of the assistant's"),
+        ({"messages": [user("hi")]}, "no reply of the assistant's"),
+        ({"messages": [user("a"), {"role": "gpt", "content": "b"}]}, "role 'gpt' in message 2"),
         ({"messages": [reply("hi")]}, "has no prompt"),
         ({"messages": [{"from": "human", "value": "hi"}]}, 'no "role" in message 1'),
         ({"messages": str([user("hi"), reply("4")])}, "not valid JSON.*from pandas"),
