@@ -13,13 +13,11 @@ ALONE = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": ROWS_A
 TOGETHER = {"per_device_train_batch_size": ROWS_A_STEP}
 PURE_BFLOAT16 = {"bf16": False, "weights": "bfloat16"}
 PEER_SETTINGS = {
-    "float32, a row at a time": ALONE | {"bf16": False},
-    "mixed bfloat16, a row at a time": ALONE | {"bf16": True},
-    "mixed bfloat16, padded": TOGETHER | {"bf16": True},
-    "bfloat16 weights and optimizer, a row at a time": ALONE | PURE_BFLOAT16,
-    "bfloat16 weights and optimizer, padding-free": TOGETHER
-    | PURE_BFLOAT16
-    | {"padding_free": True, "max_length": None},
+    "float32": ALONE | {"bf16": False},
+    "mixed": ALONE | {"bf16": True},
+    "mixed-padded": TOGETHER | {"bf16": True},
+    "pure": ALONE | PURE_BFLOAT16,
+    "pure-padding-free": TOGETHER | PURE_BFLOAT16 | {"padding_free": True, "max_length": None},
 }
 
 
@@ -63,8 +61,9 @@ def compare(work, options, model, in_new_process):
         show(f"Headrace, {dtype}", round(ours[dtype]), round(products), round(total), peak, loss)
     order = [rows[group["row"]] for group in read_jsonl(out / "groups.jsonl")]
     data = write_jsonl(work / "in-order.jsonl", order)
-    for number, (name, settings) in enumerate(PEER_SETTINGS.items()):
-        result, total, peak = run_peer(work / f"trl-{number}", options.peer, model, data, settings)
+    for name in options.sft_settings:
+        settings = PEER_SETTINGS[name]
+        result, total, peak = run_peer(work / f"trl-{name}", options.peer, model, data, settings)
         theirs[name] = result["step_seconds"]
         show(f"TRL, {name}", round(theirs[name]), "", round(total), peak, result["losses"][-1])
     for dtype, seconds in ours.items():
