@@ -177,6 +177,8 @@ def _config(source: str | os.PathLike[str], overrides: list[str], is_saved: bool
     config = resolved(Config.load(source, [*changes, *overrides]))
     if config.llm and not config.held_out_sources:
         raise InputError("there are no held-out rows to evaluate; add eval.data=FILE")
+    if config.llm and config.llm.teacher and not _needs_the_teacher(config):
+        config.llm = config.llm.model_copy(update={"algorithm": "grpo", "teacher": None})
     if config.llm and config.llm.algorithm != "grpo":  # so a model may score the held-out tokens
         on_gpu = (config.learner.gpus_per_worker or config.teacher.gpus_per_worker) and has_gpu()
         config.learner.workers = 0
@@ -187,6 +189,14 @@ def _config(source: str | os.PathLike[str], overrides: list[str], is_saved: bool
         else:
             note("the settings ask for a GPU, and there is none here, so this runs on the CPU")
     return config
+
+
+def _needs_the_teacher(config: Config) -> bool:
+    """It scores only what is sampled as in training, and may have been deleted since."""
+    return any(
+        config.eval.temperature_for(llm) == llm.temperature or not llm.is_scored
+        for llm in config.llm_sources.values()
+    )
 
 
 def _first_answers(path: str | os.PathLike[str], saved: Checkpoint) -> Path | None:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, InstanceOf, PlainSerializer, model_validator
 
+from headrace.config.llm import LLMConfig
 from headrace.config.mix import checked_name, is_mix
 from headrace.config.objects import Arguments
 from headrace.config.rows import Rows, RowSource, as_source, recorded_source
@@ -53,7 +54,11 @@ class EvalConfig(Section):
     """
     holdout: float = Field(0.0, ge=0, lt=1)
     """For language models: the share of each source's rows to hold out, in place of `eval.data`.
-    The run's `seed` chooses them, and no prompt is on both sides.
+    No prompt is on both sides.
+    """
+    holdout_seed: int = Field(0, ge=0)
+    """Chooses the rows of `eval.holdout`. It is apart from `seed`, so that runs with other seeds
+    are not evaluated on rows that their warm-up trained on.
     """
     env_config: Arguments = Field(default_factory=dict)
     """Arguments for the evaluation's environments, which are laid over `gym.env_config` or
@@ -98,3 +103,8 @@ class EvalConfig(Section):
         if self.holdout and self.data:
             raise ValueError("set data or holdout, not both")
         return self
+
+    def temperature_for(self, llm: LLMConfig) -> float:
+        """With no reward, only the KL from the teacher is measured, and that needs samples."""
+        sampled = llm.temperature if self.samples > 1 or not llm.is_scored else 0.0
+        return sampled if self.temperature is None else self.temperature

@@ -328,7 +328,7 @@ class LLMConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _libraries_bring_rows_or_rewards(cls, settings: Any) -> Any:
-        return with_library_defaults(settings, "data") if isinstance(settings, dict) else settings
+        return with_library_defaults(settings) if isinstance(settings, dict) else settings
 
     @model_validator(mode="before")
     @classmethod
@@ -384,9 +384,10 @@ class LLMConfig(Section):
             raise ValueError("distill needs a teacher; pass llm.teacher=...")
         if self.algorithm != "distill" and self.teacher:
             raise ValueError("teacher has no effect until algorithm is distill")
-        if self.algorithm != "grpo" and self.draw_by_difficulty:
+        if self.algorithm == "distill" and self.loss == "gspo":
             raise ValueError(
-                f"draw_by_difficulty is for grpo: with {self.algorithm}, every row gives a gradient"
+                "gspo gives every token of a completion the same signal, and distill needs one "
+                "for each; set loss to ppo or cispo"
             )
         return self
 

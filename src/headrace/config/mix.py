@@ -1,8 +1,8 @@
 """The sources of a mix, which `llm.data` may list."""
 
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, cast
 
 from pydantic import BeforeValidator, Field, InstanceOf, PlainSerializer, ValidationError
 
@@ -76,6 +76,7 @@ def is_mix(value: Any, prompt_key: Any = "prompt") -> bool:
     if "messages" in first or str(prompt_key) in first:
         return False
     has_rows = "source" in first or str(first.get("env")).startswith(OPENENV)
+    has_rows = has_rows or first.keys() >= {"name", "env_config"}
     # A misspelt key must not turn a source into a row.
     return has_rows and 2 * len(first.keys() & SourceConfig.model_fields.keys()) > len(first)
 
@@ -100,14 +101,29 @@ def _with_wrapped(table: Any, key: str) -> Any:
     return table | {key: wrapped(table[key])} if isinstance(table, dict) and key in table else table
 
 
-def with_library_defaults(settings: dict[str, Any], key: str) -> dict[str, Any]:
-    """OpenEnv needs no rows, and reasoning-gym's bring a reward. `key` is the rows' setting."""
-    if str(settings.get("env")).startswith(OPENENV):
-        return {key: EPISODES} | settings
-    has_reward = any(map(settings.get, ("reward", "env", *AGENTS)))
-    if isinstance(rows := settings.get(key), str) and rows.startswith(REASONING_GYM):
-        return settings if has_reward else settings | {"reward": "reasoning_gym"}
-    return settings
+def with_library_defaults(llm: dict[str, Any]) -> dict[str, Any]:
+    """OpenEnv needs no rows, and reasoning-gym's bring a reward."""
+    if not is_mix(data := llm.get("data")):
+        return _with_defaults(llm, "data", llm)
+
+    def completed(source: Mapping[str, Any]) -> dict[str, Any]:
+        own = {key: value for key, value in source.items() if value is not None}
+        replaced = EPISODE_SETTINGS if own.keys() & EPISODE_SETTINGS else ()
+        effective = llm | dict.fromkeys(replaced) | own
+        return _with_defaults(own, "source", effective) | own
+
+    entries = cast(Sequence[Any], data)
+    return llm | {"data": [completed(one) if isinstance(one, Mapping) else one for one in entries]}
+
+
+def _with_defaults(table: dict[str, Any], key: str, effective: dict[str, Any]) -> dict[str, Any]:
+    """`key` is the rows' setting, and `effective` has what the table inherits too."""
+    if str(effective.get("env")).startswith(OPENENV):
+        return {key: EPISODES} | table
+    has_reward = any(map(effective.get, ("reward", "env", *AGENTS)))
+    if isinstance(rows := table.get(key), str) and rows.startswith(REASONING_GYM):
+        return table if has_reward else table | {"reward": "reasoning_gym"}
+    return table
 
 
 def _sources(value: Any) -> Any:
@@ -124,7 +140,7 @@ def _sources(value: Any) -> Any:
         if not isinstance(entry, Mapping | SourceConfig):
             raise ValueError(f"source {number} should be a table with a name and a source")
         try:
-            source = SourceConfig(**with_library_defaults(dict(entry), "source"))
+            source = SourceConfig(**dict(entry))
         except ValidationError as error:
             problem = describe(error, SourceConfig).partition(", or pass ")[0]
             raise ValueError(f"in source {number}, {problem}") from None

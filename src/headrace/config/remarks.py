@@ -50,6 +50,8 @@ def _ignored(config: Config) -> Iterator[tuple[str, list[str]]]:
             yield "with llm.algorithm=sft", [f"llm.{name}" for name in _NOT_FOR_SFT]
         else:
             yield "without llm.algorithm=sft", ["llm.completion_key"]
+        if llm.algorithm != "grpo":
+            yield f"with llm.algorithm={llm.algorithm}", ["llm.draw_by_difficulty"]
         if llm.algorithm != "distill":
             yield "without llm.algorithm=distill", ["llm.distill_coef"]
         if not config.generates:

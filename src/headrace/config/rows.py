@@ -29,7 +29,7 @@ def as_source(value: Any, what: str = "it") -> RowSource:
         return value
     names = list(value) if isinstance(value, list | tuple) else [value]
     names = [os.fspath(name) if isinstance(name, os.PathLike) else name for name in names]
-    if not (names and all(name and isinstance(name, str) for name in names)):
+    if not (names and all(isinstance(name, str) and name for name in names)):
         raise ValueError(f'{what} should name a file or a data set, such as "rows.jsonl"')
     return names if isinstance(value, list | tuple) else names[0]
 

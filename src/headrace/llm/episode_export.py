@@ -65,10 +65,7 @@ def _episodes(
                     counts[why] += 1
                     continue
                 about = {key: group[key] for key in ("source", "row", "step") if key in group}
-                yield (
-                    _row(group, at, is_raw=not settings["llm.chat_template"]),
-                    about | {"reward": reward},
-                )
+                yield _row(group, at), about | {"reward": reward}
 
 
 def _why_left_out(
@@ -103,11 +100,10 @@ def _replies(group: dict[str, Any], at: int) -> list[Message]:
     )
 
 
-def _row(group: dict[str, Any], at: int, *, is_raw: bool) -> Row:
+def _row(group: dict[str, Any], at: int) -> Row:
     row: Row = group["openings"][at if group["openings"][1:] else 0]
     prompt, replies = row["prompt"], _replies(group, at)
-    is_plain = [message["role"] for message in prompt] == ["user"] and "messages" not in group
-    if is_raw or is_plain:  # as text, which suits a model with no chat template too
-        text = "\n\n".join(message["content"] for message in prompt)
-        return row | {"prompt": text, "completion": replies[0]["content"]}
+    if [message["role"] for message in prompt] == ["user"] and "messages" not in group:
+        # Text suits a model with no chat template too.
+        return row | {"prompt": prompt[0]["content"], "completion": replies[0]["content"]}
     return row | {"completion": replies}

@@ -90,10 +90,7 @@ class HeldOut:
         return found
 
     def _temperature(self, name: str) -> float:
-        """With no reward, only the KL from the teacher is measured, and that needs samples."""
-        llm, settings = self._sources[name].llm, self._settings
-        sampled = llm.temperature if settings.samples > 1 or not llm.is_scored else 0.0
-        return sampled if settings.temperature is None else settings.temperature
+        return self._settings.temperature_for(self._sources[name].llm)
 
     def _about(self, name: str, row: int) -> dict[str, int | str]:
         return {f"{name} row" if self._named else "held-out row": row}

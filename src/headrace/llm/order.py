@@ -112,7 +112,8 @@ class RowOrder:
                     ties, row = self._ties[group.source], int(group.about["row"])
                     is_tied = group.outcome is Outcome.ZERO_VARIANCE
                     ties[row] = min(ties[row] + 1, _TIES_TO_SKIP) if is_tied else 0
-            oldest = self._steps - self._max_staleness - 1  # older groups were dropped unfinished
+            # A group's deadline runs from its first token, which may itself come that late.
+            oldest = self._steps - 2 * self._max_staleness - 1
             self._open = {group: at for group, at in self._open.items() if at[1] >= oldest}
 
     def epoch(self, group: int) -> int:

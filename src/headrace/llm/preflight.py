@@ -260,9 +260,8 @@ def _read_datasets(config: Config, resumes: bool, legacy: bool) -> ValidatedInpu
         for name, llm in config.llm.sources.items()
         if llm.data  # `headrace eval` needs no training rows
     }
-    return ValidatedInputs(
-        train, held_out, held_out_rows(train, share, config.seed) if share else {}
-    )
+    split = held_out_rows(train, share, config.eval.holdout_seed) if share else {}
+    return ValidatedInputs(train, held_out, split)
 
 
 def _answer_check(llm: LLMConfig, *, resumes: bool) -> Validator | None:

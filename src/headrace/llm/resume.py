@@ -1,7 +1,7 @@
 """What a run keeps from its checkpoint, so that it goes on as it began after an upgrade."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from headrace.checkpoint.manifest import Checkpoint
@@ -34,11 +34,24 @@ def stored_commit(start: Checkpoint | None, llm: LLMConfig) -> str | None:
     return named[2] if named and named[1] == llm.model and not llm.revision else None
 
 
-def teachers_commit(start: Checkpoint | None, llm: LLMConfig) -> str | None:
+def teachers_version(start: Checkpoint | None, llm: LLMConfig) -> str | None:
+    """Return the `Teacher.version` that a resumed run began with, unless it names another."""
     state = start.manifest["workload"] if start and start.resumes else {}
-    return (
-        state.get("teacher_commit") if state.get("teacher") == redact(llm.teacher or "") else None
-    )
+    is_same = state.get("teacher") == redact(llm.teacher or "")
+    return state.get("teacher_version") if is_same else None
+
+
+def holdout_notes(start: Checkpoint | None, config: Config) -> Iterator[str]:
+    """Warn of a share that has rows which `start` did not hold out."""
+    if not (start and config.eval.holdout):
+        return
+    before = start.manifest["identity"]
+    share, seed = before.get("eval.holdout", "0"), before.get("eval.holdout_seed", "0")
+    if float(share) < float(f"{config.eval.holdout:g}") or int(seed) != config.eval.holdout_seed:
+        yield (
+            f"{start.folder} was trained with eval.holdout={share} and eval.holdout_seed={seed}; "
+            "if that was on the same data, it has seen rows that are now held out"
+        )
 
 
 def new_state(
@@ -58,7 +71,7 @@ def new_state(
         "commit": resolved.revision,
     }
     if teacher:
-        state |= {"teacher": redact(llm.teacher or ""), "teacher_commit": teacher.source.revision}
+        state |= {"teacher": redact(llm.teacher or ""), "teacher_version": teacher.version}
     return state
 
 
@@ -81,6 +94,7 @@ def identity(
         "llm.data": each({name: rows.dataset.identity for name, rows in train.items()}),
         "the weights in llm.data": each({source.name: f"{source.weight:g}" for source in llm.mix}),
         "eval.holdout": f"{config.eval.holdout:g}",
+        "eval.holdout_seed": str(config.eval.holdout_seed),
         "the number of rows that fit": each({name: len(rows.rows) for name, rows in train.items()}),
         "seed": str(config.seed),
         "llm.prompt_key": each({name: sources[name].llm.prompt_key for name in train}),

@@ -20,23 +20,37 @@ class Teacher:
     source: ModelSource
     adapter_in: Path | None = None
     """A checkpoint whose LoRA adapter is to be merged into that model."""
+    version: str | None = None
+    """Its commit on the hub, or the name of its checkpoint in a run."""
 
 
-def find_teacher(name: str, commit: str | None) -> tuple[Teacher, ModelInfo]:
-    """`commit` is the one that a resumed run began with, for a teacher on the hub."""
+def find_teacher(name: str, version: str | None) -> tuple[Teacher, ModelInfo]:
+    """`version` is the one that a resumed run began with."""
     with _as_the_teachers():
         if "://" in name:
             raise InputError(f"{name} is a URL; export that checkpoint, and name the folder")
-        teacher = Teacher(ModelSource(name, commit))
-        if Path(name).is_dir() and not Path(name, "config.json").exists():
-            saved = find_checkpoint(name)
-            if not (saved.is_llm and (folder := saved.folder.local)):
-                raise InputError(f"{saved.folder} is not a language model on a disk; export it")
-            teacher = Teacher(ModelSource(str(folder.absolute() / "model")))
-            if (folder / "adapter").is_dir():
-                teacher = Teacher(base_model(folder, None, {}), folder.absolute())
-        info = teacher.source.pinned().info()
-        return Teacher(info.source, teacher.adapter_in), info
+        if not Path(name).is_dir() or Path(name, "config.json").exists():
+            info = ModelSource(name, version).pinned().info()
+            return Teacher(info.source, version=info.source.revision), info
+        folder = _checkpoint_in(name, version)
+        has_adapter = (folder / "adapter").is_dir()
+        source = base_model(folder, None, {}) if has_adapter else ModelSource(str(folder / "model"))
+        info = source.pinned().info()
+        return Teacher(info.source, folder if has_adapter else None, folder.name), info
+
+
+def _checkpoint_in(name: str, version: str | None) -> Path:
+    """The teacher's own run may have gone on since the student's began."""
+    saved = find_checkpoint(name)
+    if not (saved.is_llm and (newest := saved.folder.local)):
+        raise InputError(f"{saved.folder} is not a language model on a disk; export it")
+    folder = newest.absolute().with_name(version) if version else newest.absolute()
+    if not folder.is_dir():
+        raise InputError(
+            f"this run's teacher was {folder}, which is gone; to go on with the newest weights "
+            f"instead, set llm.teacher={newest}"
+        )
+    return folder
 
 
 def require_same_tokens(student: ModelInfo, teacher: ModelInfo, name: str) -> None:

@@ -60,7 +60,7 @@ def checked_workload(
         if llm.lora_rank:
             lora.targets(info.shapes, llm)
         if llm.teacher:
-            teacher = find_teacher(llm.teacher, resume.teachers_commit(start, llm))
+            teacher = find_teacher(llm.teacher, resume.teachers_version(start, llm))
             require_same_tokens(info, teacher[1], llm.teacher)
             size = f"{teacher[1].shapes.num_parameters() / 1e6:,.1f}M parameters"
             checklist.add([Check("model", "ok", f"the teacher has {size}, and the same tokens")])
@@ -126,6 +126,7 @@ class LLMWorkload:
         notes = [note for source in sources.values() for note in source.notes]
         notes += [*self._held_out.notes, *_model_notes(config, self._llm, model)]
         notes += [f"{check.found}; {check.fix}" for check in inputs.overlaps]
+        notes += resume.holdout_notes(start, config)
         if self._llm.old_logprobs == "sampler" and not llm.old_logprobs:
             notes.append("this run keeps the loss that it had: llm.old_logprobs=sampler")
         if config.held_out_sources and self._train and not config.eval.every:

@@ -92,10 +92,38 @@ def test_rows_are_neither_read_as_settings_nor_saved():
         (["llm.algorithm=distill"], "needs a teacher"),
         (["llm.teacher=owner/big"], "no effect until algorithm is distill"),
         (["teacher.workers=1"], "no effect without llm.teacher"),
-        (["llm.algorithm=sft", "llm.draw_by_difficulty=true"], "is for grpo"),
+        (["llm.algorithm=distill", "llm.teacher=a/b", "llm.loss=gspo"], "set loss to ppo"),
         (["eval.holdout=0.1"], "data or holdout, not both"),
     ],
 )
 def test_settings_that_do_not_fit_the_algorithm_are_refused(overrides, said):
     with pytest.raises(InputError, match=said):
         Config.load("arithmetic", overrides)
+
+
+@pytest.mark.parametrize(
+    ("shared", "own", "rewards"),
+    [
+        ({}, {}, ["reasoning_gym"]),
+        ({"reward": "last_number"}, {}, ["last_number"]),
+        ({"algorithm": "sft"}, {"reward": []}, []),
+    ],
+)
+def test_reasoning_gym_brings_its_reward_only_to_a_source_with_none(shared, own, rewards):
+    source = {"name": "a", "source": "reasoning-gym:chain_sum"} | own
+    assert (
+        Config(llm={"model": "a/b", "data": [source]} | shared).llm.sources["a"].rewards == rewards
+    )
+
+
+def test_sources_may_differ_only_in_the_arguments_of_a_shared_server():
+    data = [{"name": name, "env_config": {"level": name}} for name in "ab"]
+    llm = Config(llm={"model": "a/b", "env": "openenv:http://127.0.0.1:1", "data": data}).llm
+    assert [source.env_config["level"] for source in llm.sources.values()] == ["a", "b"]
+
+
+def test_a_list_of_tables_is_refused_by_name():
+    import pandas as pd
+
+    with pytest.raises(InputError, match="should name a file or a data set"):
+        Config(llm={"model": "a/b", "reward": "math", "data": [pd.DataFrame({"a": [1, 2]})] * 2})

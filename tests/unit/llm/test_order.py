@@ -97,3 +97,12 @@ def test_a_restored_order_goes_on_exactly_and_keeps_the_rows_of_open_groups():
     restored = order_of(sizes, state=json.loads(json.dumps(order.state())), by_difficulty=True)
     assert [restored.draw(group) for group in (50, 51, 52)] == unfinished
     assert play(restored, range(50, 90), is_live) == play(order, range(50, 90), is_live)
+
+
+def test_a_group_keeps_its_row_for_as_long_as_it_may_wait_in_the_buffer():
+    order = order_of({"": 50}, by_difficulty=True, max_staleness=3)
+    order.draw(0)
+    play(order, range(1, 8), lambda draw: True)
+    assert order.state()["open"] == {"0": 0}
+    play(order, [8], lambda draw: True)
+    assert order.state()["open"] == {}

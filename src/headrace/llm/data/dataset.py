@@ -11,14 +11,20 @@ import threading
 import weakref
 import zlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from headrace.errors import InputError
 from headrace.llm.data import arrow
 from headrace.llm.data.fields import WholeConversation
 from headrace.llm.data.messages import EXTRA_FIELDS, shown
-from headrace.llm.data.row_checks import Validator, check_row, is_trained, without_nulls
+from headrace.llm.data.row_checks import (
+    Validator,
+    check_row,
+    is_trained,
+    optional_prompt,
+    without_nulls,
+)
 from headrace.llm.data.rows import LARGEST_ROW, Keys, Numbered, tidy_names, too_large
 from headrace.llm.data.totals import without_totals
 from headrace.llm.types import Message, Row
@@ -137,6 +143,14 @@ class Dataset:
     def identity(self) -> str:
         """Describes the content, so that a resumed run can tell whether its data changed."""
         return f"{len(self):,} rows with the checksum {self._checksum:08x}"
+
+    def own_prompt_hashes(self) -> Sequence[int]:
+        """Like `prompt_hashes`, but a row that needs no prompt and has one is hashed by it."""
+        if self.keys.needs_prompt:
+            return self.prompt_hashes
+        prompts = (optional_prompt(self[index], self.keys) for index in range(len(self)))
+        pairs = zip(prompts, self.prompt_hashes, strict=True)
+        return [_prompt_hash(prompt) if prompt else whole for prompt, whole in pairs]
 
     def where(self, index: int) -> str:
         """The file and line of a row, for a message."""

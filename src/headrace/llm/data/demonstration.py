@@ -26,7 +26,7 @@ class TurnBuilder:
 
     def __init__(self, stop_tokens: Collection[int], end_token: int) -> None:
         """`end_token` ends a reply after which the chat template writes no stop token."""
-        self._stop_tokens, self._end_token = stop_tokens, end_token
+        self.stop_tokens, self._end_token = stop_tokens, end_token
 
     def turns(
         self, chat: Chat, prompt: str | list[Message], completion: str | list[Message]
@@ -35,10 +35,10 @@ class TurnBuilder:
             # This raises if either of the two is a list of messages.
             text = chat.prompt_text(prompt if isinstance(completion, str) else completion)
             tokens = _following(chat, context := chat.encode([text])[0], str(completion))
-            tokens += [] if tokens[-1] in self._stop_tokens else [self._end_token]
+            tokens += [] if tokens[-1] in self.stop_tokens else [self._end_token]
             return [_turn(context, tokens, str(completion))]
         messages, first = conversation_of(chat, prompt, completion)
-        history, turns = TokenHistory(chat, self._stop_tokens), list[Turn]()
+        history, turns = TokenHistory(chat, self.stop_tokens), list[Turn]()
         for at in range(first, len(messages)):
             if is_trained(messages[at]):
                 before, text = _texts(chat, messages, at, is_first=not turns)
@@ -51,7 +51,7 @@ class TurnBuilder:
 
     def _ended(self, chat: Chat, tokens: list[int], messages: list[Message], at: int) -> list[int]:
         """End the reply at `at` with the template's first stop token, or else with one of ours."""
-        if stops := [n for n, token in enumerate(tokens) if token in self._stop_tokens]:
+        if stops := [n for n, token in enumerate(tokens) if token in self.stop_tokens]:
             # A reply may quote a stop token, as one about HTML's `</s>` does.
             own = json.dumps(
                 _unstopped(chat, messages[at], tokens[stops[0]]), ensure_ascii=False, default=str
@@ -66,7 +66,7 @@ class TurnBuilder:
         later = messages[at + 1 :] or [{"role": role, "content": "."}]
         whole = chat.render([*messages[: at + 1], *later], generation_prompt=False)
         after = whole.rpartition(chat.decode(tokens[-_TAIL_TOKENS:]) or " ")[2].lstrip()
-        ends = [token for token in chat.encode_plain(after)[:1] if token in self._stop_tokens]
+        ends = [token for token in chat.encode_plain(after)[:1] if token in self.stop_tokens]
         return [*tokens, *(ends or [self._end_token])]
 
 

@@ -67,6 +67,7 @@ class Demonstrations(Selection):
         sizes, shapes = np.zeros(len(self.dataset), np.int64), dict[object, int]()
         with self._errors_at(0):
             overhead = len(self._chat.encode([self._chat.prompt_text("x")])[0])
+        stops = tuple(self._chat.decode([token]) for token in self._builder.stop_tokens)
         for index in range(len(self.dataset)):
             row = self.dataset[index]
             prompt, completion = row[self._llm.prompt_key], row[self._llm.completion_key]
@@ -79,11 +80,11 @@ class Demonstrations(Selection):
             sizes[index] = len(text.encode(errors="replace")) + overhead
             sizes[index] += _TOOL_PREAMBLE_TOKENS if chat.tools else 0
             roles = [
-                (m["role"], bool(m["content"]), *m, len(m.get("tool_calls", ()))) for m in messages
+                (m["role"], _begins(m["content"], stops), *m, len(m.get("tool_calls", ())))
+                for m in messages
             ]
-            shapes.setdefault(
-                (first, type(prompt), type(completion), bool(chat.tools), *roles), index
-            )
+            extras = hash(ascii([chat.tools, row.get("chat_template_kwargs")]))
+            shapes.setdefault((first, type(prompt), type(completion), extras, *roles), index)
         return sizes, set(shapes.values())
 
     def _measure(self, index: int, size: int) -> str | None:
@@ -99,3 +100,8 @@ class Demonstrations(Selection):
             return f"its prompt has {prompt} tokens, and llm.max_prompt_tokens is {most}"
         self.longest = max(self.longest, length)
         return None
+
+
+def _begins(content: str, stops: tuple[str, ...]) -> tuple[bool, bool]:
+    """Whether a message has any text, and whether that begins with a stop token."""
+    return bool(content.strip()), content.lstrip().startswith(stops)

@@ -17,6 +17,7 @@ from headrace.llm.data.fields import (
 from headrace.llm.data.rows import Keys
 from headrace.llm.limits import TOO_DEEP, is_too_deep, parse_json
 from headrace.llm.types import Message, Row
+from headrace.log import ignoring
 
 _SCALARS = {str, int, float, bool, type(None)}
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation")
@@ -44,6 +45,15 @@ def check_row(row: Row, keys: Keys, check: Validator | None) -> int:
         return 0
     row[keys.prompt] = prompt = _text_or_messages(row[keys.prompt], keys.prompt)
     return _size(prompt, keys.prompt)
+
+
+def optional_prompt(row: Row, keys: Keys) -> str | list[Message] | None:
+    """Return the prompt of a row that needs none, if it has one that is text or messages."""
+    with ignoring(ValueError, because="an agent may read that field in its own way"):
+        prompt = _text_or_messages(field_of(row, keys.prompt), keys.prompt)
+        _size(prompt, keys.prompt)
+        return prompt
+    return None
 
 
 def _check_demonstration(row: Row, keys: Keys, key: str) -> None:
@@ -75,7 +85,10 @@ def _check_demonstration(row: Row, keys: Keys, key: str) -> None:
 
 
 def _completion(value: Any, key: str) -> str | list[Message]:
-    value = str(value) if type(value) in (int, float) else _parsed(value, key)
+    parsed = str(value) if type(value) in (int, float) else _parsed(value, key)
+    # A reply may itself be JSON with a key named "role".
+    is_reply = isinstance(parsed, list) and not any(map(_says_something, parsed))
+    value = value if is_reply else parsed
     completion = _text_or_messages([value] if isinstance(value, dict) else value, key)
     _size(completion, key)
     if isinstance(completion, list) and not any(
@@ -83,6 +96,10 @@ def _completion(value: Any, key: str) -> str | list[Message]:
     ):
         raise ValueError(f"{key!r} has no reply of the assistant's to train on")
     return completion
+
+
+def _says_something(item: Any) -> bool:
+    return isinstance(item, dict) and "role" in item and bool({"content", "tool_calls"} & {*item})
 
 
 def _conversation(value: Any, key: str) -> list[Message]:

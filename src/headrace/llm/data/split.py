@@ -36,6 +36,6 @@ def held_out_rows(
 def _ranks(dataset: Dataset, seed: int) -> NDArray[np.uint64]:
     """Give each prompt a random number. Multiplying by an odd number keeps two prompts apart."""
     mask, factor = np.random.SeedSequence(seed).generate_state(2, np.uint64)
-    hashes = np.array(dataset.prompt_hashes, np.int64).view(np.uint64)
+    hashes = np.array(dataset.own_prompt_hashes(), np.int64).view(np.uint64)
     ranks: NDArray[np.uint64] = (hashes ^ mask) * (factor | np.uint64(1))
     return ranks

@@ -86,6 +86,8 @@ class GroupRecorder:
         openings = []
         for t in group:
             prompt = list(map(_recorded, t.messages[: t.prompt_messages]))
+            if not self._chat.is_templated:  # `llm.system_prompt` would be added to it again
+                prompt = prompt[-1:]
             fields = {"tools": t.tools or tools, "chat_template_kwargs": arguments}
             openings.append({"prompt": prompt} | {k: v for k, v in fields.items() if v})
         distinct = openings[:1] if openings.count(openings[0]) == len(openings) else openings

@@ -102,3 +102,22 @@ def test_a_teacher_with_other_tokens_is_refused_before_the_run(distill, model_fo
     with pytest.raises(InputError, match=r"llm\.teacher: the folder .* does not exist"):
         Trainer(distill({"teacher": tmp_path / "nothing"}), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_resumed_student_keeps_its_teachers_checkpoint(config, distill, data, tmp_path):
+    def train_teacher(steps):
+        llm = {"algorithm": "sft", "completion_key": "answer"}
+        settings = config(steps=steps, llm=llm, learner={"lr": 1e-2})
+        with Trainer(settings, tmp_path / "teacher", resume=steps > 1) as trainer:
+            trainer.fit()
+
+    train_teacher(1)
+    settings = distill({"teacher": tmp_path / "teacher"}, steps=1, eval={"every": 1, "data": data})
+    metrics, _ = tiny.fit(settings, run := tmp_path / "run")
+    train_teacher(8)
+    assert score(run, [])[1]["eval/loss"] == pytest.approx(metrics[-1]["eval/loss"], abs=1e-3)
+    shutil.rmtree(tmp_path / "teacher/checkpoints/step-1")
+    with pytest.raises(InputError, match=r"step-1, which is gone; .* llm\.teacher=.*step-8"):
+        Trainer(settings, run, resume=True)
+    shutil.rmtree(tmp_path / "teacher")
+    assert score(run, ["llm.reward=exact_match"])[1]["eval/accuracy"] == 0

@@ -10,6 +10,7 @@ import tiny
 from headrace import Config, InputError, Trainer
 from headrace.cli import app
 from headrace.evaluate import score
+from headrace.llm.episode_export import export_episodes
 from headrace.workloads import workload_of
 
 ROWS = [{"prompt": f"{n}+{n}=?", "completion": str(2 * n), "answer": 2 * n} for n in range(8)]
@@ -135,3 +136,47 @@ def test_a_runs_rewarded_episodes_become_demonstrations(sft, config, tmp_path):
     } == wanted
     assert json.dumps(rows[0]["prompt"][0]) == json.dumps({"role": "system", "content": "x" * 40})
     assert tiny.fit(sft(str(out), steps=1), tmp_path / "sft")[0][0]["policy/grad_norm"] > 0
+
+
+def test_raw_episodes_get_their_system_prompt_once(sft, config, tmp_path):
+    llm = {"system_prompt": "sys", "chat_template": False, "max_new_tokens": 60}
+    tiny.fit(config(steps=1, llm=llm | {"group_size": 16}), tmp_path / "rl")
+    export_episodes(tmp_path / "rl", out := tmp_path / "rows.jsonl", min_reward=0)
+    (turn,) = workload_of(sft(str(out), llm)).task(0).result.payload[0].turns
+    assert tiny.make_tokenizer().decode(turn.context).count("sys\n\n") == 1
+
+
+def test_another_seed_holds_out_the_same_rows_and_another_share_is_remarked_on(
+    sft, tmp_path, capsys
+):
+    rows, tmp_path = tiny.write_rows(tmp_path / "rows.jsonl", ROWS), tmp_path / "run"
+    metrics, _ = tiny.fit(sft(rows, steps=1, eval={"every": 1, "holdout": 0.25}), tmp_path)
+    assert score(tmp_path, ["seed=1"])[1]["eval/loss"] == pytest.approx(metrics[-1]["eval/loss"])
+    assert "now held out" not in capsys.readouterr().err
+    for change in ("eval.holdout=0.5", "eval.holdout_seed=1"):
+        score(tmp_path, [change])
+        assert "now held out" in capsys.readouterr().err
+
+
+def test_a_warm_up_of_another_model_is_refused(sft, config, model_folder, tmp_path):
+    tiny.fit(sft(steps=1), tmp_path / "sft")
+    start, other = {"init_from": tmp_path / "sft"}, {"model": model_folder("qwen3"), "lora_rank": 2}
+    with pytest.raises(InputError, match="was not trained from"):
+        Trainer(config(llm=other, checkpoint=start), tmp_path / "rl")
+    tiny.fit(config(steps=1, llm={"lora_rank": 2}, checkpoint=start), tmp_path / "rl")
+    with pytest.raises(InputError, match=r"llm\.model has changed"):
+        Trainer(config(llm=other, checkpoint=start), tmp_path / "rl", resume=True)
+
+
+def test_a_short_row_that_cannot_be_rendered_is_refused_before_the_run(sft):
+    rows = [*ROWS * 50, {"prompt": "1", "completion": "</s>"}]
+    with pytest.raises(InputError, match="leaves out the text"):
+        workload_of(sft(rows))
+
+
+def test_a_reply_may_be_json_with_a_role(sft):
+    reply = '[{"role": "admin", "name": "bob"}]'
+    (turn,) = (
+        workload_of(sft([{"prompt": "1", "completion": reply}])).task(0).result.payload[0].turns
+    )
+    assert len(turn.completion.tokens) == len(reply) + 1

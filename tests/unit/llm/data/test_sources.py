@@ -108,3 +108,13 @@ def test_no_prompt_is_on_both_sides_within_a_source_or_between_two():
     assert held_out["b"].sum() == 15
     with pytest.raises(InputError, match="too few different prompts"):
         held_out_rows({"": prompts([1, 1, 1])}, 0.5, 0)
+
+
+def test_an_agents_rows_are_held_out_by_their_prompts_if_they_have_any():
+    numbers = np.arange(100) % 50
+    rows = [{"id": at, "prompt": f"What is {number}?"} for at, number in enumerate(numbers)]
+    keys = Keys("prompt", "answer", needs_prompt=False)
+    agents = held_out_rows({"": read(Rows(rows), keys)}, 0.2, 0)[""]
+    assert agents.tolist() == held_out_rows({"": prompts(numbers)}, 0.2, 0)[""].tolist()
+    rows = [{"id": at, "prompt": [1, 2]} if at % 2 else {"id": at} for at in range(100)]
+    assert held_out_rows({"": read(Rows(rows), keys)}, 0.2, 0)[""].sum() == 20
