@@ -33,9 +33,10 @@ def test_the_command_prints_only_json_and_leaves_nothing(config, tmp_path, monke
     found = json.loads(result.stdout)
     assert "sampled 16 groups" in result.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["job.toml"]
+    # The completions earn nothing even if they may end, so the limit is not the cause.
     assert [(f["kind"], f["step"]) for f in found["findings"]] == [
-        ("truncated", 0),
         ("too_hard", 0),
+        ("truncated", 0),
     ]
     assert found["worth_it"] is False
     assert found["pass@8"]["mean"] == found["groups_with_gradient"]["mean"] == 0
@@ -73,3 +74,13 @@ def test_an_engine_for_four_gpus_is_fitted_to_one(monkeypatch):
     assert (config.llm.engine, config.llm.engine_args.processes) == ("vllm", 1)
     assert config.rollout.gpus_per_worker == config.learner.gpus_per_worker == 1
     assert "probed on 1 GPU" in note
+
+
+def test_a_limit_that_hides_right_answers_is_named_first(config, tmp_path):
+    (tmp_path / "long.py").write_text(
+        "def score(completion, row):\n    return len(completion) > 4\n"
+    )
+    job = config(llm={"reward": f"{tmp_path}/long.py:score", "max_new_tokens": 2})
+    (path := tmp_path / "job.toml").write_text(to_toml(job))
+    result = CliRunner().invoke(app, ["probe", str(path), "--json"], catch_exceptions=False)
+    assert [f["kind"] for f in json.loads(result.stdout)["findings"]] == ["truncated", "too_hard"]
