@@ -109,7 +109,7 @@ def _describe_sources(costs: list[Cost]) -> list[str]:
         return []
     slowest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_MOST_SOURCES_SHOWN]
     return [
-        f"{name} gave {groups[name] / len(costs):.0%} of the groups, and took "
+        f"the source {name} gave {groups[name] / len(costs):.0%} of the groups, and took "
         f"{seconds[name] / total:.0%} of the time of generating and scoring"
         for name in slowest
     ]

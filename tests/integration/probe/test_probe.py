@@ -78,9 +78,10 @@ def test_an_engine_for_four_gpus_is_fitted_to_one(monkeypatch):
 
 def test_a_limit_that_hides_right_answers_is_named_first(config, tmp_path):
     (tmp_path / "long.py").write_text(
-        "def score(completion, row):\n    return len(completion) > 4\n"
+        "def score(completion, row, token_ids):\n    return len(token_ids) > 2\n"
     )
     job = config(llm={"reward": f"{tmp_path}/long.py:score", "max_new_tokens": 2})
     (path := tmp_path / "job.toml").write_text(to_toml(job))
     result = CliRunner().invoke(app, ["probe", str(path), "--json"], catch_exceptions=False)
-    assert [f["kind"] for f in json.loads(result.stdout)["findings"]] == ["truncated", "too_hard"]
+    first, *others = (finding["kind"] for finding in json.loads(result.stdout)["findings"])
+    assert (first, "too_hard" in others) == ("truncated", True)

@@ -87,7 +87,7 @@ def test_the_speed_verdict_names_the_teacher_and_the_costliest_source():
     verdict = speed({"wait_for_teacher": 6, "run_training": 3, "wait_for_generation_buffer": 1})
     assert verdict.title == "this run is limited by its teacher"
     assert "teacher.workers=1" in verdict.evidence
-    assert "sql gave 25% of the groups, and took 75% of the time" in verdict.evidence
+    assert "the source sql gave 25% of the groups, and took 75% of the time" in verdict.evidence
 
 
 @pytest.mark.parametrize("is_on", [False, True])
