@@ -140,7 +140,7 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's training rows, as JSONL")
     parser.add_argument("--sft-steps", type=int, default=6)
-    parser.add_argument("--sft-settings", nargs="+", choices=PEER_SETTINGS, default=PEER_SETTINGS)
+    parser.add_argument("--sft-settings", nargs="+", choices=PEER_SETTINGS)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="headrace-bench-") as folder:
         in_new_process("save_endless", MODEL, Path(folder, "endless"))  # also downloads the model

@@ -103,9 +103,8 @@ def sft_matrix_seconds(settings, *overrides):
         for batch in batches:
             learner.prepare(batch)
             learner.train(lr=0)
-    products = [
-        e for e in profile.key_averages() if e.key in ("aten::mm", "mkldnn::_linear_pointwise")
-    ]
+    names = "aten::mm", "aten::addmm_", "mkldnn::_linear_pointwise"
+    products = [event for event in profile.key_averages() if event.key in names]
     return sum(event.self_cpu_time_total for event in products) / 1e6
 
 

@@ -12,13 +12,23 @@ ROWS_A_STEP = 8
 ALONE = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": ROWS_A_STEP}
 TOGETHER = {"per_device_train_batch_size": ROWS_A_STEP}
 PURE_BFLOAT16 = {"bf16": False, "weights": "bfloat16"}
-PEER_SETTINGS = {
+PADDING_FREE = TOGETHER | {"padding_free": True, "max_length": None}
+FLOAT32_SETTINGS = {
     "float32": ALONE | {"bf16": False},
+    "float32-padded": TOGETHER | {"bf16": False},
+    "float32-padding-free": PADDING_FREE | {"bf16": False},
+}
+PEER_SETTINGS = FLOAT32_SETTINGS | {
     "mixed": ALONE | {"bf16": True},
     "mixed-padded": TOGETHER | {"bf16": True},
     "pure": ALONE | PURE_BFLOAT16,
-    "pure-padding-free": TOGETHER | PURE_BFLOAT16 | {"padding_free": True, "max_length": None},
+    "pure-padding-free": PADDING_FREE | PURE_BFLOAT16,
 }
+
+
+def settings_for_this_cpu():
+    """Without instructions for bfloat16, its matrix products are 7 to 50 times as slow."""
+    return PEER_SETTINGS if "bf16" in Path("/proc/cpuinfo").read_text() else FLOAT32_SETTINGS
 
 
 def write_jsonl(path, rows):
@@ -47,7 +57,8 @@ def compare(work, options, model, in_new_process):
     columns = "steps, s", "matrix products, s", "command, s", "peak GB", "last loss"
     heading(f"{options.sft_steps} steps of SFT on {ROWS_A_STEP} solutions", "trainer", *columns)
     ours, theirs = {}, {}
-    for dtype in ("float32", "bfloat16"):
+    names = options.sft_settings or settings_for_this_cpu()
+    for dtype in ["float32"] + ["bfloat16"] * any(name not in FLOAT32_SETTINGS for name in names):
         out, setting = work / f"sft-{dtype}", f"llm.dtype={dtype}"
         command = [Path(sys.executable).with_name("headrace"), "train", config, setting]
         total, peak = measure(
@@ -61,7 +72,7 @@ def compare(work, options, model, in_new_process):
         show(f"Headrace, {dtype}", round(ours[dtype]), round(products), round(total), peak, loss)
     order = [rows[group["row"]] for group in read_jsonl(out / "groups.jsonl")]
     data = write_jsonl(work / "in-order.jsonl", order)
-    for name in options.sft_settings:
+    for name in names:
         settings = PEER_SETTINGS[name]
         result, total, peak = run_peer(work / f"trl-{name}", options.peer, model, data, settings)
         theirs[name] = result["step_seconds"]

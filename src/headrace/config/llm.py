@@ -270,7 +270,7 @@ class LLMConfig(Section):
     updates_per_batch: int = Field(1, ge=1)
     """The number of passes over each batch. Every pass makes one update for each minibatch."""
     micro_batch_tokens: int = Field(2048, ge=1)
-    """The number of tokens in one forward pass of the learner. It affects memory use and speed, but
+    """The most tokens in one forward pass of the learner. It affects memory use and speed, but
     never the gradient.
     """
     engine: Literal["native", "vllm"] = "native"

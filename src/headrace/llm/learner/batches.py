@@ -15,6 +15,8 @@ from headrace.runtime.distributed import ProcessGroup
 
 # A prefix gets its own forward pass only if that saves more tokens than this, the cost of a pass.
 _PASS_OVERHEAD_TOKENS = 256
+# Smaller micro-batches repeat what their sequences share. Saving memory is worth this much of that.
+_MOST_REPEATED = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +67,11 @@ class PrefixRun:
 
     prefix: list[int]
     batches: list[MicroBatch]
+
+    @property
+    def size(self) -> int:
+        """The number of tokens that it computes."""
+        return len(self.prefix) + sum(len(batch.tree) for batch in self.batches)
 
 
 Collate = Callable[[list[TrainSample], int], MicroBatch]
@@ -135,6 +142,15 @@ def micro_batches(groups: Minibatch, budget: int | None, collate: Collate) -> li
         else:
             rest.append(group)
     return [*runs, PrefixRun([], packed(rest, 0, budget))]
+
+
+def smaller_if_cheap(
+    groups: Minibatch, runs: list[PrefixRun], budget: int, collate: Collate
+) -> list[PrefixRun]:
+    """Pack `runs` again with a lower budget, unless that would compute many more tokens."""
+    smaller = micro_batches(groups, budget, collate)
+    most = (1 + _MOST_REPEATED) * sum(run.size for run in runs)
+    return smaller if sum(run.size for run in smaller) <= most else runs
 
 
 def room_beside(prefix: int, budget: int) -> int:

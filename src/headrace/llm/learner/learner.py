@@ -38,6 +38,7 @@ from headrace.llm.model.loading import ModelSource
 from headrace.llm.model.lora import without_adapter
 from headrace.llm.teacher import Teacher
 from headrace.llm.types import Turn
+from headrace.runtime.cpus import compute_cores
 from headrace.runtime.devices import pick_device
 from headrace.runtime.distributed import SINGLE, ProcessGroup
 from headrace.runtime.hooks import ThreadCountHook
@@ -47,6 +48,7 @@ from headrace.runtime.worker import SideChannel
 
 # On tokens of the current version, the logprob gap from rounding alone stays well under these.
 _GAP_ALARM = {torch.float32: 0.01, torch.bfloat16: 0.2, torch.float16: 0.2}
+_TOKENS_PER_CORE = 128  # with as many, a CPU's matrix products reach their full speed
 
 Sums = dict[str, float]
 """Statistics summed over the tokens of a pass, on all ranks. A missing key reads as 0."""
@@ -112,6 +114,9 @@ class LLMLearner:
         reason = self._policy.capabilities.no_packing
         self.notes = [f"this model trains a sequence at a time, as {reason}"] if reason else []
         self._budget = TokenBudget(llm, self._policy, ranks)
+        # Demonstrations share few tokens, so beyond this size packing them only takes memory.
+        is_small = llm.algorithm == "sft" and self._policy.accumulates_in_place
+        self._enough_tokens = _TOKENS_PER_CORE * max(compute_cores(), 2) if is_small else None
         self._scorer = ModelScorer(self._policy, self._budget, ranks)
         self._threads = [ThreadCountHook(self.model)]
         if teacher:
@@ -256,6 +261,8 @@ class LLMLearner:
             batches.collate, version=self._version, array_names=names, device=device
         )
         runs = batches.micro_batches(minibatch, budget, collate)
+        if budget and self._enough_tokens and self._enough_tokens < budget:
+            runs = batches.smaller_if_cheap(minibatch, runs, self._enough_tokens, collate)
         return batches.pad_runs(runs, self._ranks, collate)
 
     @torch.no_grad()

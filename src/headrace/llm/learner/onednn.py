@@ -1,10 +1,12 @@
 """An optional speed-up for AMD's CPUs: float32 linear layers whose three products use oneDNN.
 
-torch gives those to MKL, which on such a CPU takes about twice as long. The CPU's maker decides,
-and not a timing, so that a run rounds alike every time.
+torch gives those to MKL, which takes about twice as long on an AMD CPU that has AVX-512. On one
+without it, MKL is the faster. The kind of CPU decides, and not a timing, so that a run rounds alike
+every time.
 """
 
 import functools
+import os
 import platform
 from pathlib import Path
 from typing import Any
@@ -16,16 +18,21 @@ from headrace.diagnose.probes import read
 from headrace.llm.model.parts import Model
 
 _SMALLEST_SIDE = 128  # below this, the call costs more than it saves
+# Each new number of tokens gets new kernels, and the usual 1,024 of them take 600 MB.
+_KERNELS_KEPT = "128"
 
 
 def is_faster(device: torch.device, dtype: torch.dtype) -> bool:
     backends = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     is_amd = "AuthenticAMD" in (read(Path("/proc/cpuinfo")) or platform.processor())
-    return bool(device.type == "cpu" and dtype == torch.float32 and backends and is_amd)
+    suits = backends and is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return bool(device.type == "cpu" and dtype == torch.float32 and suits)
 
 
 def use_in(model: Model) -> None:
     """Change how the model's linear layers compute. Their parameters and names stay as they are."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, _KERNELS_KEPT)
     for layer in model.modules():
         if type(layer) is nn.Linear and min(layer.weight.shape) >= _SMALLEST_SIDE:
             layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]

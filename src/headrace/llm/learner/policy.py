@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from headrace.config.llm import LLMConfig
 from headrace.errors import InputError
-from headrace.llm.learner import onednn
+from headrace.llm.learner import accumulation, onednn
 from headrace.llm.learner.batches import MicroBatch, PrefixRun
 from headrace.llm.learner.sharding import ModelCall, shard
 from headrace.llm.model import lora
@@ -82,7 +82,7 @@ class PolicyModel:
         for prefix in towers(model):
             model.get_submodule(prefix[:-1]).requires_grad_(False)
         self.capabilities = enable_fast_paths(model)
-        if onednn.is_faster(device, self.dtype):
+        if uses_onednn := onednn.is_faster(device, self.dtype):
             onednn.use_in(model)
         if llm.lora_rank:
             for parameter in lora.add_adapter(model, llm, seed).parameters():
@@ -90,6 +90,10 @@ class PolicyModel:
                     parameter.data = parameter.data.float()
             if adapter:
                 lora.load_adapter(model, adapter)
+        is_cpu_float32 = device.type == "cpu" and self.dtype == torch.float32
+        self.accumulates_in_place = is_cpu_float32 and not (is_sharded or uses_onednn)
+        if self.accumulates_in_place:
+            accumulation.use_in(model)
         if master != self.dtype and not is_sharded:
             for module in experts(model).values():
                 _compute_in(module, self.dtype)

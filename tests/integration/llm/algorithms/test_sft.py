@@ -52,6 +52,30 @@ def test_the_loss_and_the_gradient_are_those_of_the_assistants_tokens(sft, model
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("system", "passes"), [("Add.", 4), ("Add them. " * 15, 1)])
+def test_a_cpu_takes_small_micro_batches_unless_the_rows_share_much(
+    sft, monkeypatch, system, passes
+):
+    monkeypatch.setattr("headrace.llm.learner.learner.compute_cores", lambda: 2)
+    monkeypatch.setattr("headrace.llm.learner.onednn.is_faster", lambda *_: False)
+    rows = [{"prompt": str(n), "completion": str(n) * 90} for n in range(8)]
+    workload = workload_of(sft(rows, {"system_prompt": system}))
+    learner, calls = workload.learner_factory()(), []
+    learner.model.get_input_embeddings().register_forward_hook(lambda *_: calls.append(1))
+    learner.prepare([workload.task(index).result for index in range(8)])
+    learner.accumulate_gradient()
+    assert len(calls) == passes
+
+
+def test_weights_that_an_adapter_freezes_get_no_gradient(sft):
+    workload = workload_of(sft(llm={"lora_rank": 2}))
+    learner = workload.learner_factory()()
+    learner.prepare([workload.task(0).result])
+    learner.accumulate_gradient()
+    for name, weight in learner.model.named_parameters():
+        assert (weight.grad is not None) == ("lora_" in name), name
+
+
 def test_held_out_loss_needs_no_engine_and_chooses_the_best_step(
     sft, model_folder, tmp_path, monkeypatch
 ):
