@@ -137,3 +137,16 @@ def test_an_agent_trains_through_the_endpoint_with_its_own_stop_string(data, tmp
     assert [line["reward/failed"] for line in metrics] == [0, 0]
     assert metrics[0]["policy/logprob_gap"] < 1e-3
     assert metrics[0]["completion/length_mean"] < 2 * 64 * 0.8
+
+
+def test_sft_is_evaluated_on_vllm_and_then_teaches_a_student_there(config, tmp_path):
+    rows = [{"prompt": f"{n}+{n}=?", "completion": str(2 * n), "answer": 2 * n} for n in range(8)]
+    llm = {"algorithm": "sft", "data": rows, "reward": "exact_match", "groups_per_step": 8}
+    warm_up = config(llm, steps=60, learner={"lr": 3e-3}, eval={"every": 60, "data": rows})
+    metrics, _ = tiny.fit(warm_up, tmp_path / "teacher")
+    assert (metrics[0]["eval/accuracy"], metrics[-1]["eval/accuracy"]) == (0, 1)
+
+    llm |= {"algorithm": "distill", "teacher": str(tmp_path / "teacher"), "reward": []}
+    metrics, _ = tiny.fit(config(llm, steps=3, rollout={"max_staleness": 0}), tmp_path / "student")
+    assert all(line["policy/teacher_kl"] > 0 and line["policy/grad_norm"] > 0 for line in metrics)
+    assert max(line["policy/logprob_gap"] for line in metrics) < 1e-3
