@@ -27,6 +27,7 @@ _ERROR_TEXT_S = 1
 """Lines that come this soon after an error are taken to be part of it."""
 _WORKER_EXIT_S = 0.03
 _ORDINARY_LINES = 2
+_TASK_ERROR_PID = re.compile(r"ray::\S+ \(pid=(\d+), ip=")
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,9 @@ class Suspects:
         self._said = "".join(excerpt.text for excerpt in last)
         self._reports_death = blames_another or wording.reports_death(self._said)
         self._numbers = set(re.findall(r"\d+", self._said))
+        raised = set(map(int, _TASK_ERROR_PID.findall(self._said)))
+        self._raised = [member for member in self._deaths if member.pid in raised]
+        """The Ray workers that lived to report an exception, and ended only afterwards."""
 
     def likeliest(self) -> Suspect | None:
         """The first death that the job did not survive, and that was not part of its clean-up."""
@@ -146,7 +150,7 @@ class Suspects:
         # Deaths that the job reacted to at once, or that it names, come before older ones.
         deaths = [m for m in deaths if self._is_prompt(m) or self._is_named(m)] or deaths
         named = set(filter(self._is_named, deaths))
-        deaths = [m for m in deaths if named & {m, *m.ancestors()}] or deaths
+        deaths = [m for m in deaths if named & {m, *self._likely_ancestors(m)}] or deaths
         if not deaths:
             return None
         first = min(deaths, key=_order)
@@ -171,6 +175,15 @@ class Suspects:
 
     def _is_named(self, member: Member) -> bool:
         return member.pid >= 100 and str(member.pid) in self._numbers  # Small numbers are common.
+
+    def _likely_ancestors(self, member: Member) -> list[Member]:
+        """A child can start and die, and its worker raise and be shut down, between two looks.
+
+        The child is then first seen as an orphan, at the moment at which the worker ends.
+        """
+        if member.parent or not member.was_found_dead:
+            return member.ancestors()
+        return [m for m in self._raised if abs((m.ended or 0) - member.found) < _SAME_MOMENT_S]
 
     def _final_errors(self) -> list[Excerpt]:
         """The output from the first error after which the job did not go on."""
