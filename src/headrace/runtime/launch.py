@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from headrace.checks.check import Check
+from headrace.core.signals import interrupts_deferred
 from headrace.diagnose.ray_internals import (
     RayChangedError,
     printing_through,
@@ -94,7 +95,9 @@ def _start_embedded(options: dict[str, Any], stack: ExitStack) -> None:
             if not ipaddress.ip_address(address := ray.util.get_node_ip_address()).is_loopback:
                 raise RayChangedError(f"it would listen on {address}")
             stack.callback(ray.shutdown)
-            ray.init(address="local", **options)
+            # An exception while Ray makes its client of the GCS can deadlock that one's destructor.
+            with interrupts_deferred():
+                ray.init(address="local", **options)
     except RayChangedError as error:
         raise InputError(
             f"Headrace cannot keep Ray {ray.__version__} to this machine ({error}), so it does not "

@@ -13,6 +13,7 @@ import tiny
 AGENTS = Path(sdk_agents.__file__)
 EVERY_SDK = """
 import asyncio, inspect, sdk_agents
+import httpx  # openai reads it from sys.modules, where another thread may have half imported it
 
 def run(row, endpoint):
     result = getattr(sdk_agents, row["sdk"])(row, endpoint)
