@@ -270,8 +270,8 @@ class LLMConfig(Section):
     updates_per_batch: int = Field(1, ge=1)
     """The number of passes over each batch. Every pass makes one update for each minibatch."""
     micro_batch_tokens: int = Field(2048, ge=1)
-    """The most tokens in one forward pass of the learner. It affects memory use and speed, but
-    never the gradient.
+    """The most tokens in one forward pass of the learner, though a longer sequence is never split.
+    It affects memory use and speed, but never the gradient.
     """
     engine: Literal["native", "vllm"] = "native"
     """The inference engine that generates completions: Headrace's own `native` engine, or `vllm`.
