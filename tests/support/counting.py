@@ -16,7 +16,7 @@ import tiny
 from headrace.config.learner import LearnerConfig
 from headrace.llm.learner import policy
 from headrace.llm.learner.learner import LLMLearner
-from headrace.llm.model import attention
+from headrace.llm.model import attention, tree_attention
 from headrace.llm.model.capabilities import Capabilities, cannot_pack
 from headrace.llm.model.loading import ModelSource
 from headrace.llm.types import Completion
@@ -96,7 +96,7 @@ def peak_bytes(config, llm, prompt, groups=1):
 
     def assume_fast_paths(model):
         if not (reason := cannot_pack(model)):
-            model.set_attn_implementation(attention.IMPLEMENTATION)
+            attention.replace_attention(model)
         return Capabilities(True, reason)
 
     def as_on_a_gpu(function):
@@ -115,7 +115,7 @@ def peak_bytes(config, llm, prompt, groups=1):
             (ModelSource, "model", load),
             (policy, "enable_fast_paths", assume_fast_paths),
             (policy, "rows_at_once", as_on_a_gpu(policy.rows_at_once)),
-            (attention, "block_size", as_on_a_gpu(attention.block_size)),
+            (tree_attention, "block_size", as_on_a_gpu(tree_attention.block_size)),
             (LLMLearner, "_gathered", lambda self, sums: {}),  # fake tensors have no values
         ]:
             stack.enter_context(mock.patch.object(owner, name, stand_in))

@@ -49,6 +49,14 @@ _MIXED = {
     "layer_types": ["sliding_attention", "full_attention"],
     "head_dim": 8,
 }
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 
 PACKED = {
     "llama": lambda: tf.LlamaConfig(**_LLAMA, tie_word_embeddings=True),
@@ -63,10 +71,26 @@ PACKED = {
     "mistral-sliding": lambda: tf.MistralConfig(**_LLAMA, sliding_window=5),
     "gemma3-sliding": lambda: tf.Gemma3TextConfig(**_LLAMA, **_MIXED, final_logit_softcapping=3.0),
     "granite": lambda: tf.GraniteConfig(**_LLAMA, logits_scaling=2.0),
+    "gemma2-softcap": lambda: tf.Gemma2Config(
+        **_LLAMA, **_MIXED, attn_logit_softcapping=0.5, query_pre_attn_scalar=8
+    ),
+    "gpt-oss-sinks": lambda: tf.GptOssConfig(
+        **_LLAMA | {"max_position_embeddings": 131_072},
+        **_MIXED,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+    ),
+    "qwen3.5-hybrid": lambda: tf.Qwen3_5TextConfig(**_LLAMA, **_HYBRID),
+    "qwen3-next-hybrid": lambda: tf.Qwen3NextConfig(
+        **_LLAMA | _HYBRID | {"layer_types": ["full_attention", "linear_attention"]},
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=16,
+        shared_expert_intermediate_size=16,
+    ),
 }
 PLAIN = {
     "bloom-alibi": lambda: tf.BloomConfig(**_SIZE, n_head=4),
-    "gemma2-softcap": lambda: tf.Gemma2Config(**_LLAMA, **_MIXED),
     "mamba": lambda: tf.MambaConfig(**_SIZE, state_size=4),
     "bert-deep-head": lambda: tf.BertConfig(
         **_SIZE, num_attention_heads=4, intermediate_size=64, is_decoder=True
@@ -114,6 +138,13 @@ def save_model(architecture, folder):
 def load_model(folder, device="cpu", dtype=torch.float32):
     """Load a model with plain transformers, and none of Headrace's optimisations."""
     return tf.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
+
+
+def perturbed(folder):
+    model = load_model(folder).requires_grad_(False)
+    for parameter in model.parameters():
+        parameter += torch.randn_like(parameter) / 20
+    return model
 
 
 def assert_same_update(actual, expected, folder):

@@ -88,6 +88,12 @@ def length_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
     return metrics
 
 
+def cache_metrics(groups: Sequence[Group]) -> Metrics:
+    turns = [turn for group in groups for episode in group.payload for turn in episode.turns]
+    cached = sum(turn.completion.cached_tokens for turn in turns)
+    return {"speed/prefix_cache_hit_rate": cached / (sum(len(t.context) for t in turns) or 1)}
+
+
 def _branches(trajectory: Trajectory) -> int:
     """The number of sequences that the learner computes for an episode: its tree's leaves."""
     inputs = sorted(turn.context + turn.completion.tokens[:-1] for turn in trajectory.turns)

@@ -48,6 +48,8 @@ class Completion:
     finish_reason: FinishReason | None = None
     entropy: float | None = None
     """The sum over the tokens. None if the engine does not see the full distribution."""
+    cached_tokens: int = field(default=0, compare=False)
+    """The tokens of its prompt that the engine had computed already, for another completion."""
 
 
 @dataclass(frozen=True)

@@ -253,7 +253,8 @@ class LLMWorkload:
         return found
 
     def speed(self, groups: Sequence[Group], seconds: float) -> Metrics:
-        return {"speed/tokens_per_s": sum(t.length for g in groups for t in g.payload) / seconds}
+        found = {"speed/tokens_per_s": sum(t.length for g in groups for t in g.payload) / seconds}
+        return found | (metrics.cache_metrics(groups) if self.trains_on_samples else {})
 
     def summarise_eval(self, groups: Sequence[Group]) -> Metrics:
         return self._held_out.metrics(groups)

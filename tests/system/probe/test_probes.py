@@ -9,7 +9,7 @@ import pytest
 import tiny
 import toy_envs
 from headrace import Config, RunError
-from headrace.llm.engines.native import engine
+from headrace.llm.model.logprobs import log_distribution
 from headrace.probe import gym
 from headrace.probe.job import probe_job
 from headrace.probe.llm import exploits, sampling, scoring, truncation, update
@@ -87,8 +87,8 @@ def test_an_update_that_does_not_fit_is_estimated(config, monkeypatch):
 
 
 def test_a_sampler_that_disagrees_with_the_learner_is_found(config, monkeypatch):
-    sample_tokens = engine.sample_tokens
-    monkeypatch.setattr(engine, "sample_tokens", lambda x, *rest: sample_tokens(2 * x, *rest))
+    samplers_own = "headrace.llm.engines.native.sampling.log_distribution"
+    monkeypatch.setattr(samplers_own, lambda x, *rest: log_distribution(2 * x, *rest))
     assert "sampler_mismatch" in kinds(probe_job(config()).to_json())
 
 

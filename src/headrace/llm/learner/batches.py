@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace.llm.algorithms import Algorithm
-from headrace.llm.model.attention import Ints, PrefixTree, common_prefix, pack, split_by_budget
+from headrace.llm.model.packing import Ints, PrefixTree, common_prefix, pack, split_by_budget
 from headrace.llm.types import Completion, Trajectory, Turn
 from headrace.runtime.distributed import ProcessGroup
 

@@ -17,11 +17,11 @@ from headrace.llm.learner import accumulation, onednn
 from headrace.llm.learner.batches import MicroBatch, PrefixRun
 from headrace.llm.learner.sharding import ModelCall, shard
 from headrace.llm.model import lora
-from headrace.llm.model.attention import SharedPrefix, TreeAttention
 from headrace.llm.model.capabilities import enable_fast_paths
 from headrace.llm.model.loading import ModelSource, compute_dtype
 from headrace.llm.model.logprobs import chosen_logprobs, head, rows_at_once
 from headrace.llm.model.parts import experts, text_layers, towers
+from headrace.llm.model.tree_attention import SharedPrefix, TreeAttention
 from headrace.llm.types import Sampling
 from headrace.log import logger
 from headrace.runtime.devices import is_out_of_memory

@@ -6,15 +6,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from headrace.llm.model.attention import IMPLEMENTATION, TreeAttention, pack
+from headrace.llm.model.attention import replace_attention
+from headrace.llm.model.delta_net import delta_nets
 from headrace.llm.model.logprobs import head
+from headrace.llm.model.packing import pack
 from headrace.llm.model.parts import Model
+from headrace.llm.model.tree_attention import TreeAttention
 from headrace.log import logger
 
 # These pack into a fork and a second root. State that bypasses attention would leak between them.
 _PROBE = [[3, 4, 5, 6], [3, 4, 7, 8], [9, 5, 4, 3]]
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+_RECURRENT_LAYER = "linear_attention"
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ def enable_fast_paths(model: Model) -> Capabilities:
     """Probe the model, and switch it to Headrace's attention if that reproduces its logits."""
     tokens = torch.tensor(_PROBE, device=model.device)
     hidden: list[Tensor] = []
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # transformers' default kernel leaves the cap out
     with model.base_model.register_forward_hook(lambda _, __, output: hidden.append(output[0])):
         expected = model(input_ids=tokens, use_cache=False).logits.float()
 
@@ -63,7 +69,7 @@ def enable_fast_paths(model: Model) -> Capabilities:
         return Capabilities(separate_head=False, no_packing="its head is more than a linear layer")
     if not (reason := cannot_pack(model)):
         original = model.config._attn_implementation
-        model.set_attn_implementation(IMPLEMENTATION)
+        replace_attention(model)
         if reason := problem_with(packed):
             model.set_attn_implementation(original)
     return Capabilities(separate_head=True, no_packing=reason)
@@ -72,22 +78,23 @@ def enable_fast_paths(model: Model) -> Capabilities:
 def cannot_pack(model: Model) -> str | None:
     """Return a reason against packing that needs no weights. A short probe could miss some."""
     config = model.config.get_text_config()
-    if getattr(model, "_is_stateful", False):
+    known = _PLAIN_LAYERS
+    if delta_nets(model):
+        known = known | {_RECURRENT_LAYER}
+    elif getattr(model, "_is_stateful", False):
         return "it has recurrent state"
-    if others := set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS:
+    if others := set(getattr(config, "layer_types", None) or ()) - known:
         return f"it has {min(others)} layers"
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
     if "longrope" in str(rope):
         return "its position encoding depends on the longest sequence in a batch"
     if not model._can_set_attn_implementation():
         return "its attention cannot be replaced"
-    if any(name.endswith(".sinks") for name, _ in model.named_parameters()):
-        return "it has attention sinks"
     return None
 
 
 def declared_windows(model: Model) -> list[int | None]:
-    """Return each layer's sliding window according to the config, or None for full attention.
+    """Return each attention layer's sliding window according to the config, or None.
 
     Some models apply their window only through a mask, which packing does not build. Those show up
     as a difference between this list and the windows that reach `Attention`.
@@ -95,4 +102,5 @@ def declared_windows(model: Model) -> list[int | None]:
     config = model.config.get_text_config()
     window = getattr(config, "sliding_window", None) or None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    attending = [kind for kind in kinds if kind != _RECURRENT_LAYER]
+    return [window if kind == "sliding_attention" else None for kind in attending]

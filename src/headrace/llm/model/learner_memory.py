@@ -11,10 +11,10 @@ from transformers.pytorch_utils import Conv1D
 from headrace.config.llm import LLMConfig
 from headrace.llm.learner.batches import room_beside
 from headrace.llm.model import lora
-from headrace.llm.model.attention import block_size
 from headrace.llm.model.capabilities import cannot_pack
 from headrace.llm.model.logprobs import rows_at_once
 from headrace.llm.model.parts import Model, experts, text_layers, text_parameters
+from headrace.llm.model.tree_attention import block_size
 
 _FLOAT32 = 4
 _LOGIT_COPIES = 3  # logits, logprobs and probabilities

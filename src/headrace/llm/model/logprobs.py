@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from headrace.llm.model.attention import Ints
+from headrace.llm.model.packing import Ints
 from headrace.llm.model.parts import Model
 from headrace.llm.types import Sampling
 

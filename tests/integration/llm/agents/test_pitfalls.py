@@ -13,7 +13,7 @@ from headrace.config.llm import LLMConfig
 from headrace.llm.algorithms import load_algorithm
 from headrace.llm.data.chat import Chat
 from headrace.llm.learner.batches import train_samples
-from headrace.llm.model.attention import pack
+from headrace.llm.model.packing import pack
 from scripted_model import Model
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'

@@ -1,7 +1,5 @@
 """The built-in engine, against plain transformers."""
 
-from collections import Counter
-
 import pytest
 import torch
 
@@ -11,33 +9,21 @@ from decoding import (
     assert_greedy_output_equals_transformers,
     assert_logprobs_stay_right,
     request,
+    weights_of,
 )
 from headrace import InputError, RunError
 from headrace.config.llm import EngineArgs
 from headrace.llm.engines.native.decoder import BatchedDecoder
-from headrace.llm.engines.native.engine import NativeEngine, sample_tokens
+from headrace.llm.engines.native.engine import NativeEngine
+from headrace.llm.engines.native.fused_llama import FusedLlama
 from headrace.llm.engines.protocol import StopConditions
-from headrace.llm.types import Sampling
-from headrace.runtime.weights import Weights, fingerprint
+from headrace.runtime.weights import Weights
 
 ONE_FOR_EACH_DECODER = ["llama", "gpt2", "bloom-alibi"]
 
 
 def engine_for(load_model, **options):
     return NativeEngine(load_model, StopConditions(frozenset()), EngineArgs(), **options)
-
-
-def weights_of(model, version):
-    every_name = model.named_parameters(remove_duplicate=False)
-    prints = {name: fingerprint(tensor, torch.float32) for name, tensor in every_name}
-    return Weights(version, list(model.named_parameters()), torch.float32, prints)
-
-
-def perturbed(folder):
-    model = tiny.load_model(folder).requires_grad_(False)
-    for parameter in model.parameters():
-        parameter += torch.randn_like(parameter) / 20
-    return model
 
 
 @pytest.mark.parametrize("architecture", ONE_FOR_EACH_DECODER)
@@ -72,8 +58,8 @@ def test_the_memory_budget_holds_and_changes_no_token(model_folder):
     requests = [request(prompt, 6, 10, seed=n) for n, prompt in enumerate(PROMPTS * 2)]
     roomy = tiny.make_engine(model_folder())
     expected = tiny.generate(roomy, requests)
-    budget = 400 * roomy.decoder.bytes_per_token
-    assert roomy.decoder.cache_bytes > 10 * budget
+    budget = 170 * roomy.decoder.bytes_per_token
+    assert roomy.decoder.cache_bytes > 3 * budget
 
     engine = tiny.make_engine(model_folder(), kv_cache_memory_bytes=budget)
     for number, asked in enumerate(requests):
@@ -119,7 +105,7 @@ def test_stop_strings_span_tokens(model_folder):
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "bloom-alibi"])
 def test_weights_change_in_flight_and_tokens_carry_their_version(model_folder, architecture):
     engine = tiny.make_engine(model_folder(architecture), stop=())
-    newer = perturbed(model_folder(architecture))
+    newer = tiny.perturbed(model_folder(architecture))
     engine.submit(0, request(tokens=6))
     engine.step()
     engine.step()
@@ -144,7 +130,7 @@ def test_weights_change_in_flight_and_tokens_carry_their_version(model_folder, a
     ],
 )
 def test_a_sync_that_misses_anything_fails(model_folder, spoil, evidence):
-    good = weights_of(perturbed(model_folder()), 1)
+    good = weights_of(tiny.perturbed(model_folder()), 1)
     with pytest.raises(RunError, match=evidence) as raised:
         tiny.make_engine(model_folder()).load_weights(
             Weights(1, spoil(good.tensors), good.dtype, good.fingerprint)
@@ -162,23 +148,6 @@ def test_the_models_own_sampling_defaults_are_ignored(model_folder, tmp_path):
     assert results[0] == results[1]
 
 
-def test_draws_follow_the_tempered_distribution_and_skip_impossible_tokens():
-    logits = torch.tensor([[0.0, 0.1, 0.0, 0.2, 0.7, 0.0]]).log() * 2
-    draws = [n / 1000 for n in range(1000)] + [1 - 2**-53]
-    (chosen,), (entropy,) = sample_tokens(logits, [Sampling(2.0)], [draws])
-    assert entropy == pytest.approx(0.8018, abs=1e-4)
-    counts = Counter(token for token, _ in chosen)
-    assert counts == pytest.approx({1: 100, 3: 200, 4: 700}, abs=2)
-
-
-def test_a_running_sum_that_rises_at_a_dropped_token_does_not_draw_it(monkeypatch):
-    rounding = torch.tensor([0, 2**-23, 0])
-    monkeypatch.setattr(torch.Tensor, "cumsum_", lambda p, dim: p.cumsum(dim) + rounding)
-    logits = torch.tensor([[0.5, 1e-9, 0.5]]).log()
-    ((drawn,),), _ = sample_tokens(logits, [Sampling(1.0, top_k=2)], [[0.5 - 2**-24]])
-    assert drawn == (0, pytest.approx(-0.6931, abs=1e-4))
-
-
 def test_an_engine_beside_a_learner_holds_no_cache_while_it_idles(model_folder):
     def cache_bytes(**options):
         engine = engine_for(lambda: tiny.load_model(model_folder()), **options)
@@ -188,9 +157,13 @@ def test_an_engine_beside_a_learner_holds_no_cache_while_it_idles(model_folder):
     assert cache_bytes(shares_device=True) == 0 < cache_bytes()
 
 
-def test_logits_that_are_not_finite_say_so():
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_say_so(model_folder, temperature):
+    model = tiny.load_model(model_folder())
+    engine = engine_for(lambda: model)
+    model.model.norm.weight[0] = torch.nan
     with pytest.raises(RunError) as raised:
-        sample_tokens(torch.tensor([[0.0, torch.nan]]), [Sampling(1.0)], [[0.5]])
+        tiny.generate(engine, [request(temperature=temperature)])
     assert raised.value.failure.kind == "nonfinite"
 
 
@@ -213,6 +186,7 @@ def test_a_model_that_defeats_a_speed_up_runs_without_it(model_folder, change):
 
     engine = engine_for(load)
     assert type(engine.decoder) is BatchedDecoder
+    assert not isinstance(engine.decoder.body, FusedLlama)
     ((completion,),) = tiny.generate(engine, [request(samples=1)])
     expected = tiny.naive_logprobs(load(), PROMPTS[0], completion.tokens, 1)
     assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)

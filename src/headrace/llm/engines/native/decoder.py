@@ -1,229 +1,167 @@
-"""How the built-in engine runs the model: in one batch if it can be packed, or else row by row."""
+"""Running a model that can be packed: all of a step's tokens in one forward pass."""
 
-import copy
-import inspect
-from dataclasses import dataclass
-from typing import Any, Protocol
+import itertools
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.llm.model.attention import (
-    Attention,
-    LayerKV,
-    PrefixTree,
-    TreeAttention,
-    additive_mask,
-    pack,
-    run_body,
-)
-from headrace.llm.model.capabilities import agrees
+from headrace.llm.engines.native.paged_attention import Piece, Plan
+from headrace.llm.engines.native.rows import Chunk, Row
+from headrace.llm.engines.native.storage import SavedState, Storage
+from headrace.llm.model.attention import Attention, Options, run_body
+from headrace.llm.model.delta_net import ChainScan, DeltaNet, Inputs, State
 from headrace.llm.model.logprobs import head
+from headrace.llm.model.packing import Chain
 from headrace.llm.model.parts import Model
-from headrace.log import ignoring
+from headrace.llm.types import Request
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-_PROBE = [3, 4, 5, 6, 7]
+_PROBE_STEPS = 3
 
-
-class Decoder(Protocol):
-    """Runs the model on numbered rows, each of which holds the state of one growing sequence."""
-
-    bytes_per_token: int
-    """The memory that one token of one row takes in the KV cache."""
-
-    def reserve(self, rows: int, length: int) -> None:
-        """Resize the KV cache to this many rows of this length, keeping what the rows hold."""
-
-    def extend(self, tokens: list[int]) -> Tensor:
-        """Append one token to every row, and return each row's next-token logits."""
-
-    def add(self, prompts: list[list[int]]) -> Tensor:
-        """Append a row for each prompt, and return the new rows' next-token logits."""
-
-    def select(self, parents: list[int]) -> None:
-        """Make row `i` a copy of the old row `parents[i]`. A row that stays put costs nothing."""
+Body = Callable[[Tensor, Tensor, Attention], Tensor]
+"""From a row of tokens and their positions to their last hidden states."""
 
 
 class BatchedDecoder:
-    """A `Decoder` that computes all rows in one forward pass, over a dense KV cache of its own."""
+    """A `Decoder` over a paged KV cache of its own."""
+
+    reuses_prefixes = True
+    steps_at_once = 1
 
     def __init__(self, model: Model) -> None:
-        self._model = model
-        self._lengths: list[int] = []
-        self._cache: list[LayerKV] = []
-        with torch.inference_mode():
-            self.add([[0]])  # creates the cache, with room for just this token
-            self.bytes_per_token = self.cache_bytes
-            self.select([])
-            self.reserve(0, 0)
+        self.model, self.storage = model, Storage()
+        self.body: Body = lambda *arguments: run_body(model, *arguments)
+        with torch.inference_mode():  # one token makes every layer create its storage
+            self.storage.resize(2, 1)
+            self.forward([probe_row([0], 1)], [])
+            slots = sum(layer[0].nbytes for layer in self.storage.keys_and_values)
+            self.bytes_per_token = max(slots, 1)
+            self.bytes_per_state = self.storage.nbytes - 2 * slots
+            self.storage.resize(0, 0)
+        self._most_rows = 0
 
     @property
     def cache_bytes(self) -> int:
-        return sum(tensor.nbytes for layer in self._cache for tensor in layer)
+        return self.storage.nbytes
 
-    def reserve(self, rows: int, length: int) -> None:
-        live, filled = len(self._lengths), max(self._lengths, default=0)
+    def reserve(self, slots: int, most_slots: int, most_rows: int) -> None:
+        self._most_rows = most_rows
+        if not slots:
+            self.storage.resize(0, 0)
+        elif slots > self.storage.slots:
+            self.storage.resize(min(2 * slots, most_slots), self.storage.rows)
 
-        def resized(old: Tensor) -> Tensor:
-            # Zeros, because a NaN would reach the attention output even at a masked position.
-            new = old.new_zeros(rows, old.shape[1], length, old.shape[3])
-            new[:live, :, :filled] = old[:live, :, :filled]
-            return new
+    def arranged(self, rows: list[Row]) -> list[Row]:
+        if not self.bytes_per_state:
+            return rows
+        if (needed := self._padded(len(rows))) > self.storage.rows:
+            self.storage.resize(self.storage.slots, needed)
+        return self.storage.arranged(rows)
 
-        # One layer at a time, so that the old and new caches are never both in memory in full.
-        for layer, (keys, values) in enumerate(self._cache):
-            self._cache[layer] = resized(keys), resized(values)
+    def forward(self, decoding: Sequence[Row], chunks: Sequence[Chunk]) -> Tensor:
+        parts = [*((row, 1) for row in decoding), *chunks]
+        ends = list(itertools.accumulate(count for _, count in parts))
+        tokens, positions, pieces, last = [], list[int](), [], []
+        for (row, count), end in zip(parts, ends, strict=True):
+            stop = row.computed + count
+            tokens += row.tokens[row.computed : stop]
+            positions += range(row.computed, stop)
+            pieces.append(Piece(end - count, count, row.slots[:stop]))
+            last += [end - 1] * (stop == len(row.tokens))
+        device, states = self.model.device, [row.state for row, _ in chunks]
+        attention = _StepAttention(self.storage, pieces, states, device)
+        ids, places = torch.tensor([tokens, positions], device=device)
+        hidden = self.body(ids, places, attention)
+        for (row, _), state in zip(chunks, attention.new_states, strict=True):
+            row.state = state or None
+        return head(self.model, hidden[last]) if last else hidden[:0]
 
-    def extend(self, tokens: list[int]) -> Tensor:
-        ids, positions = torch.tensor([tokens, self._lengths], device=self._model.device)
-        self._lengths = [length + 1 for length in self._lengths]
-        attention = _DecodeAttention(self._cache, positions, max(self._lengths))
-        return head(self._model, self._decode(ids, positions, attention))
+    def decode(self, rows: Sequence[Row], steps: int, sample: Callable[[Tensor], Tensor]) -> None:
+        sample(self.forward(rows, []))
 
-    def add(self, prompts: list[list[int]]) -> Tensor:
-        tree = pack(prompts)
-        prefill = _PrefillAttention(tree, self._model.device, self._cache, len(self._lengths))
-        self._lengths += map(len, prompts)
-        return head(self._model, prefill.run(self._model)[[int(path[-1]) for path in tree.paths]])
+    def saved_state(self, row: Row) -> Any:
+        return self.storage.saved(row.state) if self.bytes_per_state else None
 
-    def select(self, parents: list[int]) -> None:
-        if moves := [(row, parent) for row, parent in enumerate(parents) if row != parent]:
-            filled = max(self._lengths[parent] for _, parent in moves)
-            rows, sources = torch.tensor(moves, device=self._model.device).T.contiguous()
-            for layer in self._cache:
-                for tensor in layer:
-                    used = tensor[:, :, :filled]
-                    used.index_copy_(0, rows, used.index_select(0, sources))
-        self._lengths = [self._lengths[parent] for parent in parents]
+    def forked_state(self, row: Row) -> Any:
+        return row.state
 
-    def _decode(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        """Return the last hidden state of one new token in each row."""
-        return run_body(self._model, tokens[:, None], positions[:, None], attention)
+    def _padded(self, rows: int) -> int:
+        """Return the power of two that holds this many rows, or else the most that ever run."""
+        return max(min(1 << (rows - 1).bit_length(), self._most_rows), rows)
 
 
-class _PrefillAttention(TreeAttention):
-    """Attention over new prompts, which also writes their keys and values to the cache.
+@torch.inference_mode()
+def probe(decoder: BatchedDecoder) -> Tensor:
+    """Return the logits of a few small steps, and leave the decoder empty."""
+    rows = [probe_row([3, 4, 5, 6, 7, 8], 1), probe_row([9, 8, 7, 6, 5], 7)]
+    decoder.reserve(12, 12, len(rows))
+    decoder.forward([], [(row, len(row.tokens) - _PROBE_STEPS) for row in rows])
+    logits: list[Tensor] = []
 
-    A layer that has no cache yet gets one, shaped like the tensors that reach its attention. That
-    is more reliable than reading the shapes from the model's config.
-    """
+    def keep(step: Tensor) -> Tensor:
+        logits.append(step.clone())
+        return step.argmax(-1)
+
+    for left in range(_PROBE_STEPS, 0, -1):
+        for row in rows:
+            row.computed = len(row.slots) - left
+            row.tokens = row.request.prompt[: row.computed + 1]
+        decoder.decode(decoder.arranged(rows), 1, keep)
+    decoder.reserve(0, 0, 0)
+    return torch.cat(logits)
+
+
+def probe_row(tokens: list[int], first_slot: int) -> Row:
+    """Return a row for trying a decoder outside an engine."""
+    slots = first_slot + np.arange(len(tokens))
+    return Row(0, Request(tokens, 1, 1, 0, ()), [], tokens, slots)
+
+
+class _StepAttention(Attention):
+    """Attention for one token of each decoding row, followed by chunks of prompts."""
 
     def __init__(
-        self, tree: PrefixTree, device: torch.device, cache: list[LayerKV], first_row: int
-    ):
-        super().__init__(tree, device)
-        self._cache = cache
-        nodes = np.concatenate(tree.paths)
-        rows = first_row + np.repeat(np.arange(len(tree.paths)), [len(path) for path in tree.paths])
-        indices = self._tensor(np.stack([nodes, rows, tree.positions[nodes]]))
-        self._nodes, self._rows, self._columns = indices
-
-    def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        if layer == len(self._cache):
-            self._cache.append((torch.zeros_like(k), torch.zeros_like(v)))
-        for stored, new in zip(self._cache[layer], (k, v), strict=True):
-            stored[self._rows, :, self._columns] = new[0].transpose(0, 1)[self._nodes]
-        return super().attend(layer, q, k, v, scale, window)
-
-
-class _DecodeAttention(Attention):
-    """Attention from one new token in each row to that row's cache, which it also extends."""
-
-    def __init__(self, cache: list[LayerKV], positions: Tensor, longest: int) -> None:
+        self,
+        storage: Storage,
+        pieces: list[Piece],
+        states: list[SavedState | None],
+        device: torch.device,
+    ) -> None:
+        """`states` has the recurrent state before each chunk."""
         super().__init__()
-        self._cache, self._positions, self._longest = cache, positions, longest
-        self._rows = torch.arange(len(positions), device=positions.device)
-        self._masks: dict[int | None, Tensor] = {}
+        self._storage, self._pieces, self._states, self._device = storage, pieces, states, device
+        self._decoding = len(pieces) - len(states)
+        self._longest = max(len(piece.slots) for piece in pieces)
+        written = np.concatenate([piece.slots[-piece.size :] for piece in pieces])
+        self._written = torch.from_numpy(written).to(device)
+        self._plans: dict[tuple[int | None, int], Plan] = {}
+        self.new_states: list[SavedState] = [{} for _ in states]
 
-    def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        rows, heads, _, head_dim = q.shape
-        keys, values = self._cache[layer]
-        keys[self._rows, :, self._positions] = k[:, :, 0]
-        values[self._rows, :, self._positions] = v[:, :, 0]
-        if window not in self._masks:
-            distance = self._positions[:, None] - torch.arange(self._longest, device=q.device)
-            allowed = (distance >= 0) & (distance < (window or self._longest))
-            self._masks[window] = additive_mask(allowed[:, None, None], q.dtype)
-        # Query heads that share a key head are passed as one sequence, so each key is read once.
-        output = F.scaled_dot_product_attention(
-            q.reshape(rows, k.shape[1], -1, head_dim),
-            keys[:rows, :, : self._longest],
-            values[:rows, :, : self._longest],
-            self._masks[window],
-            scale=scale,
-        )
-        return output.reshape(rows, 1, heads, -1)
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+        stored = self._storage.write(layer, self._written, k, v)
+        window = options.window if options.window and options.window < self._longest else None
+        if (kind := (window, stored.stride(0))) not in self._plans:
+            self._plans[kind] = Plan(self._pieces, *kind, self._device)
+        return self._plans[kind].attend(q[0].transpose(0, 1), stored, options)[None]
 
+    def recur(self, layer: DeltaNet, inputs: Inputs) -> Tensor:
+        rows, outputs = self._decoding, []
+        if rows:
+            batch = self._storage.batch(layer, inputs.mixed, rows)
+            outputs.append(layer.step(Inputs(*(x[:rows] for x in inputs)), batch))
+        if self._states:
+            starts = [state[layer] if state else None for state in self._states]
+            output, ends = self._scan.run(layer, Inputs(*(x[rows:] for x in inputs)), starts)
+            outputs.append(output)
+            for state, end in zip(self.new_states, ends, strict=True):
+                state[layer] = State(*(x.clone() for x in end))  # a view would hold its batch
+        return torch.cat(outputs)
 
-@dataclass
-class _UnbatchedRow:
-    tokens: list[int]
-    cache: Any = None
-
-
-class UnbatchedDecoder:
-    """A `Decoder` for any causal model: one forward pass per row, with the model's own cache."""
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._rows: list[_UnbatchedRow] = []
-        accepted = inspect.signature(model.forward).parameters
-        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
-        self._cache_name = next((name for name in _CACHE_NAMES if name in accepted), None)
-        if not self._cache_works():
-            self._cache_name = None
-        # An upper bound: the model's cache is opaque, and may share heads or hold only a state.
-        config = model.config.get_text_config()
-        width = model.get_input_embeddings().weight.shape[1]
-        layers = getattr(config, "num_hidden_layers", None) or 1
-        self.bytes_per_token = 2 * layers * width * model.dtype.itemsize
-
-    def reserve(self, rows: int, length: int) -> None:
-        """Do nothing, since each row's cache grows as it needs to."""
-
-    def extend(self, tokens: list[int]) -> Tensor:
-        pairs = zip(self._rows, tokens, strict=True)
-        return torch.stack([self._forward(row, [token]) for row, token in pairs])
-
-    def add(self, prompts: list[list[int]]) -> Tensor:
-        rows = [_UnbatchedRow([]) for _ in prompts]
-        self._rows += rows
-        return torch.stack([self._forward(*pair) for pair in zip(rows, prompts, strict=True)])
-
-    def select(self, parents: list[int]) -> None:
-        old, self._rows = self._rows, []
-        for row, parent in enumerate(parents):
-            is_first_child = parents.index(parent) == row
-            self._rows.append(old[parent] if is_first_child else copy.deepcopy(old[parent]))
-
-    def _forward(self, row: _UnbatchedRow, new: list[int]) -> Tensor:
-        row.tokens += new
-        name, cached = self._cache_name, row.cache is not None
-        output = self._model(
-            input_ids=torch.tensor([new if cached else row.tokens], device=self._model.device),
-            use_cache=name is not None,
-            **self._last_only,
-            **({name: row.cache} if name and cached else {}),
-        )
-        row.cache = getattr(output, name) if name else None
-        logits: Tensor = output.logits[0, -1]
-        return logits.float().clone()
-
-    @torch.inference_mode()
-    def _cache_works(self) -> bool:
-        """Try the model's cache. Without one, each step slowly recomputes the whole sequence."""
-        works = False
-        with ignoring(Exception, because="the model can generate without its cache"):
-            expected = self.add([_PROBE, _PROBE[:-2]])[0]
-            self.select([1, 1])
-            self.extend([_PROBE[-2], _PROBE[0]])
-            works = agrees(self.extend([_PROBE[-1], _PROBE[0]])[0], expected, self._model.dtype)
-        self.select([])
-        return works
+    @cached_property
+    def _scan(self) -> ChainScan:
+        rows = self._decoding
+        chains = [Chain(x.first - rows + np.arange(x.size), -1, 0) for x in self._pieces[rows:]]
+        return ChainScan(chains, len(self._written) - rows, self._device)

@@ -1,4 +1,4 @@
-"""An optional speed-up: a Llama-family decode step in about half of transformers' operations.
+"""An optional speed-up: a Llama-family step in about half of transformers' operations.
 
 A decode step's tensors are small, so its time goes to reading the weights and to the overhead of
 each tensor operation. The step still uses the model's own modules and weights.
@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.llm.engines.native.decoder import BatchedDecoder
-from headrace.llm.model.attention import Attention
+from headrace.llm.engines.native.decoder import BatchedDecoder, probe
+from headrace.llm.model.attention import Attention, Options
 from headrace.llm.model.capabilities import agrees, declared_windows
 from headrace.llm.model.parts import Model
 from headrace.log import ignoring
@@ -21,40 +21,30 @@ _FAMILY = {"LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model"}
 _MISMATCH_ERRORS = (AttributeError, RuntimeError, TypeError, ValueError)
 
 
-def fuse_if_possible(model: Model, decoder: BatchedDecoder) -> BatchedDecoder:
-    """Return a fused decoder if it gives the same logits as `decoder`, and otherwise `decoder`.
+def fuse_if_possible(decoder: BatchedDecoder) -> None:
+    """Give the decoder a fused body, if that gives the same logits as the model's own.
 
     They are compared because a release of transformers may change the code that this imitates.
     """
+    model, original = decoder.model, decoder.body
     if type(model.base_model).__name__ in _FAMILY:
-        expected = _probe(decoder)
-        with ignoring(*_MISMATCH_ERRORS, because="the model's own decode step can be used instead"):
-            if agrees(_probe(fused := FusedLlamaDecoder(model)), expected, model.dtype):
-                return fused
-    return decoder
+        expected = probe(decoder)
+        with ignoring(*_MISMATCH_ERRORS, because="the model's own forward pass can be used"):
+            decoder.body = FusedLlama(model)
+            if agrees(probe(decoder), expected, model.dtype):
+                return
+        decoder.body = original
 
 
-@torch.inference_mode()
-def _probe(decoder: BatchedDecoder) -> Tensor:
-    """Return the logits of one small decode step, and leave the decoder empty."""
-    decoder.reserve(2, 4)
-    decoder.add([[3, 4, 5], [8, 9]])
-    logits = decoder.extend([6, 7])
-    decoder.select([])
-    decoder.reserve(0, 0)
-    return logits
-
-
-class FusedLlamaDecoder(BatchedDecoder):
-    """A `BatchedDecoder` whose decode step bypasses the model's own `forward` methods."""
+class FusedLlama:
+    """A `Body` that bypasses the model's own `forward` methods."""
 
     def __init__(self, model: Model) -> None:
-        super().__init__(model)
         self._body = model.base_model
         layers = enumerate(zip(self._body.layers, declared_windows(model), strict=True))
         self._layers = [_FusedLayer(module, index, window) for index, (module, window) in layers]
 
-    def _decode(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+    def __call__(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         hidden = self._body.embed_tokens(tokens)
         cos, sin = self._body.rotary_emb(hidden, positions[:, None])
         # With the sign folded into the sines, RoPE's `rotate_half` is a single `roll`.
@@ -70,8 +60,8 @@ class _FusedLayer:
 
     def __init__(self, module: Any, index: int, window: int | None) -> None:
         attn, mlp = module.self_attn, module.mlp
-        self._index, self._window = index, window
-        self._head_dim, self._scale = attn.head_dim, attn.scaling
+        self._index, self._head_dim = index, attn.head_dim
+        self._options = Options(attn.scaling, window)
         self._q, self._k, self._v = attn.q_proj.forward, attn.k_proj.forward, attn.v_proj.forward
         self._out, self._down = attn.o_proj.forward, mlp.down_proj.forward
         self._gate, self._up = mlp.gate_proj.forward, mlp.up_proj.forward
@@ -84,13 +74,13 @@ class _FusedLayer:
         rows, head_dim = len(hidden), self._head_dim
         x = self._norms[0](hidden)
         q, k = self._q(x).view(rows, -1, head_dim), self._k(x).view(rows, -1, head_dim)
-        v = self._v(x).view(rows, -1, 1, head_dim)
+        v = self._v(x).view(1, rows, -1, head_dim).transpose(1, 2)
         if self._qk_norms:
             q, k = self._qk_norms[0](q), self._qk_norms[1](k)
         qk = torch.cat([q, k], 1)
-        qk = torch.addcmul(qk * cos, qk.roll(head_dim // 2, -1), sin).unsqueeze(2)
+        qk = torch.addcmul(qk * cos, qk.roll(head_dim // 2, -1), sin).transpose(0, 1)[None]
         q, k = qk.split_with_sizes([q.shape[1], k.shape[1]], 1)
-        attended = attention.attend(self._index, q, k, v, self._scale, self._window)
+        attended = attention.attend(self._index, q, k, v, self._options)
         hidden += self._out(attended.view(rows, -1))
         x = self._norms[1](hidden)
         hidden += self._down(self._activation(self._gate(x)).mul_(self._up(x)))

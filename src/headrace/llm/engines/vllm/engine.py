@@ -208,6 +208,7 @@ class VllmEngine:
             async for output in outputs:
                 (part,) = output.outputs
                 completion.tokens += part.token_ids
+                completion.cached_tokens = output.num_cached_tokens or 0
                 chosen = zip(part.token_ids, part.logprobs or [], strict=True)
                 completion.logprobs += [ranked[token].logprob for token, ranked in chosen]
                 heartbeat.beat()

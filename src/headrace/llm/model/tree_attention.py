@@ -1,0 +1,194 @@
+"""Attention over a prefix tree, as the learner uses it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from headrace.llm.model.attention import (
+    Attention,
+    Options,
+    additive_mask,
+    masked_attention,
+    run_body,
+)
+from headrace.llm.model.delta_net import SHORTEST_SHARED_CHAIN, ChainScan, DeltaNet, Inputs, State
+from headrace.llm.model.packing import PrefixTree, chains, pack
+from headrace.llm.model.parts import Model
+
+_SMALLEST_CPU_BLOCK = 128
+_SMALLEST_GPU_BLOCK = 1024
+# Each block copies the keys of its ancestors, so a long sequence must not span many.
+_BLOCKS_PER_SEQUENCE = 4
+
+
+def block_size(depth: int, *, on_cpu: bool) -> int:
+    """Return the number of queries in a block, for a tree whose longest sequence is `depth`."""
+    smallest = _SMALLEST_CPU_BLOCK if on_cpu else _SMALLEST_GPU_BLOCK
+    return max(smallest, -(-depth // _BLOCKS_PER_SEQUENCE))
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """What each block of queries attends to. Layers with equal windows and head groups share it."""
+
+    keys: Tensor | None
+    """The nodes that each block sees, concatenated. None if one block sees the whole tree."""
+    sizes: list[int]
+    masks: list[Tensor]
+
+
+class TreeAttention(Attention):
+    """Attention in which each node of a prefix tree attends only to itself and its ancestors.
+
+    Queries are processed in blocks of consecutive nodes. A block needs only its own keys and those
+    of its first node's ancestors. A tree of one sequence needs no mask. With a `prefix`, the whole
+    tree comes after the prefix's tokens.
+    """
+
+    def __init__(
+        self, tree: PrefixTree, device: torch.device, prefix: "SharedPrefix | None" = None
+    ) -> None:
+        super().__init__()
+        self._tree, self._device = tree, device
+        self._past = prefix.layers if prefix else []
+        self._past_states = prefix.states if prefix else {}
+        self._prefix_length = first = prefix.length if prefix else 0
+        self._positions = np.concatenate([np.arange(first), first + tree.positions])
+        self._ends = first + np.concatenate([np.full(first, len(tree)), tree.ends])
+        self._depth = int(self._positions.max()) + 1
+        self._block = block_size(self._depth, on_cpu=device.type == "cpu")
+        self._blocks: dict[tuple[int | None, int], _Blocks] = {}
+
+    def run(self, model: Model) -> Tensor:
+        """Return the last hidden state of each of the tree's nodes."""
+        tokens, positions = self._tree.tokens, self._positions[self._prefix_length :]
+        return run_body(model, self._tensor(tokens), self._tensor(positions), self)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+        if self._past:
+            k, v = (torch.cat(pair, 2) for pair in zip(self._past[layer], (k, v), strict=True))
+        window = options.window if options.window and options.window < self._depth else None
+        # A causal kernel also attends from the tokens of the prefix, so it suits only a short one.
+        is_causal = self._tree.is_one_sequence and self._prefix_length <= len(self._tree)
+        if is_causal and not window and options.is_plain:
+            return _causal(q, k, v, options.scale)
+        return self._branched(q, k, v, options._replace(window=window))
+
+    def recur(self, layer: DeltaNet, inputs: Inputs) -> Tensor:
+        return self._scanned(layer, inputs)[0]
+
+    def _scanned(self, layer: DeltaNet, inputs: Inputs) -> tuple[Tensor, list[State]]:
+        starts = [self._past_states.get(layer)] * len(self._scan)
+        return self._scan.run(layer, inputs, starts)
+
+    @cached_property
+    def _scan(self) -> ChainScan:
+        return ChainScan(chains(self._tree, SHORTEST_SHARED_CHAIN), len(self._tree), self._device)
+
+    def _branched(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+        window, groups = options.window, q.shape[1] // k.shape[1]
+        if (window, groups) not in self._blocks:
+            self._blocks[window, groups] = self._plan(window, groups, q.dtype)
+        blocks = self._blocks[window, groups]
+        if blocks.keys is not None:
+            k, v = k.index_select(2, blocks.keys), v.index_select(2, blocks.keys)
+        parts = q.split(self._block, 2), k.split(blocks.sizes, 2), v.split(blocks.sizes, 2)
+        each = zip(*parts, blocks.masks, strict=True)
+        return torch.cat([masked_attention(*block, options) for block in each], 1)
+
+    def _plan(self, window: int | None, groups: int, dtype: torch.dtype) -> _Blocks:
+        positions, ends = self._tensor(self._positions), self._tensor(self._ends)
+        keys, masks = [], []
+        for start in range(self._prefix_length, len(self._ends), self._block):
+            stop = min(start + self._block, len(self._ends))
+            visible = self._ends[:stop] > start
+            if window:
+                visible &= self._positions[:stop] > self._positions[start:stop].min() - window
+            keys.append(seen := self._tensor(np.flatnonzero(visible)))
+            queries = torch.arange(start, stop, device=self._device)[:, None]
+            allowed = (seen <= queries) & (queries < ends[seen])
+            if window:
+                allowed &= positions[queries] - positions[seen] < window
+            masks.append(additive_mask(allowed.repeat(groups, 1), dtype))
+        sizes = [len(seen) for seen in keys]
+        return _Blocks(None if sizes == [len(self._ends)] else torch.cat(keys), sizes, masks)
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.from_numpy(values).to(self._device)
+
+
+class SharedPrefix(TreeAttention):
+    """The keys and values of a prefix that several micro-batches share, computed once.
+
+    Each micro-batch's backward pass adds its gradient to these keys and values. `backward` then
+    propagates the sum through the model.
+    """
+
+    def __init__(self, tokens: list[int], device: torch.device) -> None:
+        super().__init__(pack([tokens]), device)
+        self.length = len(tokens)
+        self.layers: list[Sequence[Tensor]] = []
+        """The keys and values, detached so that a micro-batch's backward pass stops at them."""
+        self.states: dict[DeltaNet, State] = {}
+        """Likewise, each recurrent layer's state after the prefix."""
+        self._detached: list[tuple[Tensor, Tensor]] = []
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+        if layer == len(self.layers):
+            self.layers.append(self._detach(k, v))
+        return super().attend(layer, q, k, v, options)
+
+    def recur(self, layer: DeltaNet, inputs: Inputs) -> Tensor:
+        output, (state,) = self._scanned(layer, inputs)
+        if layer not in self.states:
+            self.states[layer] = State(*self._detach(*state))
+        return output
+
+    def _detach(self, *computed: Tensor) -> list[Tensor]:
+        leaves = [x.detach().requires_grad_(x.requires_grad) for x in computed]
+        self._detached += zip(computed, leaves, strict=True)
+        return leaves
+
+    def backward(self, hidden: Tensor) -> None:
+        """Backpropagate the accumulated gradients. `hidden` is what `run` returned.
+
+        `hidden` is included with a zero gradient, because FSDP gathers a layer's weights only when
+        the backward pass reaches that layer's output.
+        """
+        outputs, gradients = [hidden], [torch.zeros_like(hidden)]
+        for computed, leaf in self._detached:
+            if leaf.grad is not None:
+                outputs.append(computed)
+                gradients.append(leaf.grad)
+        torch.autograd.backward(outputs, gradients)
+
+    def release(self) -> None:
+        """Break the cycle between this object and checkpointed layers, which Python cannot see."""
+        self._detached.clear()
+        self.states.clear()
+        self.layers.clear()
+
+
+def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Plain causal attention. If there are fewer queries than keys, they are the last tokens."""
+    if first := k.shape[2] - q.shape[2]:
+        q = F.pad(q, (0, 0, first, 0))
+    if k.shape[1] != q.shape[1] and not _can_share_key_heads(q, k, v):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    is_gqa = k.shape[1] != q.shape[1]
+    output = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=is_gqa)
+    return output[:, :, first:].transpose(1, 2)
+
+
+def _can_share_key_heads(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether a flash kernel supports GQA here. Otherwise torch would materialise every score."""
+    if q.device.type != "cuda":
+        return q.device.type == "cpu"
+    call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, True, True)
+    return torch.backends.cuda.can_use_flash_attention(call)
