@@ -16,7 +16,7 @@ import tiny
 from headrace.config.learner import LearnerConfig
 from headrace.llm.learner import policy
 from headrace.llm.learner.learner import LLMLearner
-from headrace.llm.model import attention, tree_attention
+from headrace.llm.model import attention, logprobs, tree_attention
 from headrace.llm.model.capabilities import Capabilities, cannot_pack
 from headrace.llm.model.loading import ModelSource
 from headrace.llm.types import Completion
@@ -115,7 +115,8 @@ def peak_bytes(config, llm, prompt, groups=1):
             (ModelSource, "model", load),
             (policy, "enable_fast_paths", assume_fast_paths),
             (policy, "rows_at_once", as_on_a_gpu(policy.rows_at_once)),
-            (tree_attention, "block_size", as_on_a_gpu(tree_attention.block_size)),
+            (tree_attention, "_on_cpu", lambda device: False),
+            (logprobs, "slices", lambda logits: [slice(0, None)]),
             (LLMLearner, "_gathered", lambda self, sums: {}),  # fake tensors have no values
         ]:
             stack.enter_context(mock.patch.object(owner, name, stand_in))

@@ -1,6 +1,7 @@
 """Turning scored groups into the learner's minibatches and packed micro-batches."""
 
-from collections.abc import Callable, Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
@@ -15,6 +16,7 @@ from headrace.runtime.distributed import ProcessGroup
 
 # A prefix gets its own forward pass only if that saves more tokens than this, the cost of a pass.
 _PASS_OVERHEAD_TOKENS = 256
+_SHORTEST_COMMON_PREFIX = 128  # of several groups; a micro-batch hardly notices a shorter one
 # Smaller micro-batches repeat what their sequences share. Saving memory is worth this much of that.
 _MOST_REPEATED = 0.2
 
@@ -134,8 +136,14 @@ def micro_batches(groups: Minibatch, budget: int | None, collate: Collate) -> li
         packs = split_by_budget([[s.inputs[prefix:] for s in group] for group in groups], room)
         return [collate([samples[index] for index in indices], prefix) for indices in packs]
 
-    runs, rest = [], []
-    for group in filter(None, groups):
+    runs, rest, groups = [], [], list(filter(None, groups))
+    for prefix, together in _sharing_a_prefix(groups, budget):
+        # Only a group that exceeds the budget by itself may need more than the prefix leaves.
+        fits = all(_packs(group, 0, budget) == 1 for group in together) and prefix < budget
+        room = budget - prefix if fits else room_beside(prefix, budget)
+        runs.append(PrefixRun(together[0][0].turn.context[:prefix], packed(together, prefix, room)))
+        groups = [group for group in groups if not any(group is other for other in together)]
+    for group in groups:
         if prefix := _prefix_worth_sharing(group, budget):
             batches = packed([group], prefix, room_beside(prefix, budget))
             runs.append(PrefixRun(group[0].turn.context[:prefix], batches))
@@ -220,8 +228,47 @@ def _array(turn: Turn, name: str) -> Sequence[float]:
 
 def _prefix_worth_sharing(group: list[TrainSample], budget: int) -> int:
     """Return the length of the prefix to compute in its own pass, or 0 for none."""
-    # The context's last token predicts the completion's first, so it stays in the micro-batch.
-    prefix = common_prefix([sample.turn.context[:-1] for sample in group])
-    packs = split_by_budget([[sample.inputs for sample in group]], budget)
-    saved = prefix * (len(packs) - 1)
+    prefix = len(_prompt(group))
+    saved = prefix * (_packs(group, 0, budget) - 1)
     return prefix if saved > min(_PASS_OVERHEAD_TOKENS, budget // 8) else 0
+
+
+def _sharing_a_prefix(groups: Minibatch, budget: int) -> Iterator[tuple[int, Minibatch]]:
+    """Find the groups whose common prefix, such as a long system prompt, deserves its own pass.
+
+    Yields its length, and those groups. Each of their micro-batches then repeats the rest of its
+    group's prompt, so a group joins only if that still saves tokens.
+    """
+    prompts = [_prompt(group) for group in groups]
+    order = sorted(range(len(groups)), key=prompts.__getitem__)
+
+    @functools.cache
+    def repeats(index: int) -> int:
+        length = len(prompts[index])
+        return _packs(groups[index], length, room_beside(length, budget))
+
+    def saving(members: list[int]) -> tuple[int, int]:
+        prefix = common_prefix([prompts[members[0]], prompts[members[-1]]])
+        if prefix < _SHORTEST_COMMON_PREFIX:
+            return -1, 0
+        repeated = sum((repeats(at) - 1) * (len(prompts[at]) - prefix) for at in members)
+        return (len(members) - 1) * prefix - repeated, prefix
+
+    while order:
+        count, best = 1, (0, 0)
+        while count < len(order) and (found := saving(order[: count + 1])) > best:
+            count, best = count + 1, found
+        together, order = [groups[index] for index in sorted(order[:count])], order[count:]
+        # One micro-batch shares the prefix without any help.
+        if best[0] > _PASS_OVERHEAD_TOKENS and _packs(list(chain(*together)), 0, budget) > 1:
+            yield best[1], together
+
+
+def _prompt(group: list[TrainSample]) -> list[int]:
+    """The context's last token predicts the completion's first, so it is left out."""
+    contexts = [sample.turn.context[:-1] for sample in group]
+    return contexts[0][: common_prefix(contexts)]
+
+
+def _packs(group: list[TrainSample], prefix: int, budget: int) -> int:
+    return len(split_by_budget([[sample.inputs[prefix:] for sample in group]], budget))

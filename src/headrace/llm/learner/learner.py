@@ -111,8 +111,7 @@ class LLMLearner:
         self._reference = self._policy  # under LoRA, the policy with its adapter switched off
         if algorithm.needs_reference and not llm.lora_rank:
             self._reference = PolicyModel(llm, device, ranks, frozen=True, uncut=uncut)
-        reason = self._policy.capabilities.no_packing
-        self.notes = [f"this model trains a sequence at a time, as {reason}"] if reason else []
+        self.notes = self._policy.notes
         self._budget = TokenBudget(llm, self._policy, ranks)
         # Demonstrations share few tokens, so beyond this size packing them only takes memory.
         is_small = llm.algorithm == "sft" and self._policy.accumulates_in_place

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from headrace.diagnose.probes import read
+from headrace.llm.model.cpu_kernels import onednn_linear
 from headrace.llm.model.parts import Model
 
 _SMALLEST_SIDE = 128  # below this, the call costs more than it saves
@@ -46,21 +47,16 @@ def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
     return y if layer.bias is None else y + layer.bias
 
 
-def _times_transposed(a: Tensor, b: Tensor) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(a, b, None, "none", [], "")
-    return product
-
-
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return _times_transposed(x, weight)
+        return onednn_linear(x, weight)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (x, weight), (grad,) = ctx.saved_tensors, grads
         return (
-            _times_transposed(grad, weight.T) if ctx.needs_input_grad[0] else None,
-            _times_transposed(grad.T, x.contiguous().T) if ctx.needs_input_grad[1] else None,
+            onednn_linear(grad, weight.T) if ctx.needs_input_grad[0] else None,
+            onednn_linear(grad.T, x.contiguous().T) if ctx.needs_input_grad[1] else None,
         )

@@ -13,13 +13,13 @@ from torch.utils.checkpoint import checkpoint
 
 from headrace.config.llm import LLMConfig
 from headrace.errors import InputError
-from headrace.llm.learner import accumulation, onednn
+from headrace.llm.learner import accumulation, fused_head, onednn
 from headrace.llm.learner.batches import MicroBatch, PrefixRun
 from headrace.llm.learner.sharding import ModelCall, shard
-from headrace.llm.model import lora
+from headrace.llm.model import lora, varlen_attention
 from headrace.llm.model.capabilities import enable_fast_paths
 from headrace.llm.model.loading import ModelSource, compute_dtype
-from headrace.llm.model.logprobs import chosen_logprobs, head, rows_at_once
+from headrace.llm.model.logprobs import HeadScaling, Score, chosen_logprobs, rows_at_once, scores
 from headrace.llm.model.parts import experts, text_layers, towers
 from headrace.llm.model.tree_attention import SharedPrefix, TreeAttention
 from headrace.llm.types import Sampling
@@ -82,6 +82,11 @@ class PolicyModel:
         for prefix in towers(model):
             model.get_submodule(prefix[:-1]).requires_grad_(False)
         self.capabilities = enable_fast_paths(model)
+        self.notes: list[str] = []
+        self._varlen = False
+        self._fused_head: fused_head.Scores | None = None
+        self._scaling = HeadScaling.of(model) if self.capabilities.separate_head else HeadScaling()
+        self._choose_kernels(trains=not frozen)
         if uses_onednn := onednn.is_faster(device, self.dtype):
             onednn.use_in(model)
         if llm.lora_rank:
@@ -106,6 +111,21 @@ class PolicyModel:
         self.current_batch: MicroBatch | None = None
         """The micro-batch that is being computed. None while a prefix is."""
 
+    def _choose_kernels(self, *, trains: bool) -> None:
+        """Try the GPU's faster kernels, and note whatever slow path the model is left with."""
+        if reason := self.capabilities.no_packing:
+            self.notes.append(f"this model trains a sequence at a time, as {reason}")
+        else:
+            self._varlen, notes = varlen_attention.is_usable(self.device, self.dtype)
+            self.notes += notes
+        if trains and self.capabilities.separate_head:
+            vocabulary = len(self.model.get_output_embeddings().weight)
+            if fused_head.suits(self.device, vocabulary, self._sampling):
+                like = torch.empty(0, vocabulary, dtype=self.dtype, device=self.device)
+                arguments = self._scaling, self._sampling.temperature, like
+                self._fused_head, notes = fused_head.compile_if_possible(*arguments)
+                self.notes += notes
+
     def recompute_layers(self) -> None:
         """Turn gradient checkpointing on. transformers' own switch would also turn dropout on."""
         for layer in text_layers(self.model):
@@ -121,7 +141,8 @@ class PolicyModel:
     ) -> Iterator[tuple[MicroBatch, PolicyOutputs]]:
         """Yield each micro-batch's outputs. Run its backward pass before asking for the next."""
         for run in runs:
-            self.current_batch, prefix = None, SharedPrefix(run.prefix or [0], self.device)
+            self.current_batch = None
+            prefix = SharedPrefix(run.prefix or [0], self.device, varlen=self._varlen)
             try:
                 hidden = run.prefix and self._run(functools.partial(self._hidden, prefix))
                 for batch in run.batches:
@@ -147,23 +168,31 @@ class PolicyModel:
         tokens = torch.from_numpy(batch.tree.tokens).to(device)[None]
         with self._autocast():
             if not self.capabilities.no_packing:
-                states = TreeAttention(batch.tree, device, prefix).run(model)
+                states = TreeAttention(batch.tree, device, prefix, varlen=self._varlen).run(model)
             elif self.capabilities.separate_head:
                 states = model.base_model(input_ids=tokens, use_cache=False)[0][0]
             else:
                 states = model(input_ids=tokens, use_cache=False).logits[0]
             vocabulary = model.config.get_text_config().vocab_size
             size = rows_at_once(vocabulary, budget, on_cpu=device.type == "cpu")
-            to_logits = self._head() if self.capabilities.separate_head else Tensor.float
-            chosen = batch.nodes, batch.tokens, self._sampling, size
-            return chosen_logprobs(to_logits, states, *chosen, uncut=self.uncut)
+            return chosen_logprobs(self._score(), states, batch.nodes, batch.tokens, size)
 
-    def _head(self) -> Callable[[Tensor], Tensor]:
-        """Return the output head with its weight cast once. Autocast would, twice per chunk."""
+    def _score(self) -> Score:
+        output_layer = self._output_layer() if self.capabilities.separate_head else nn.Identity()
+
+        def score(states: Tensor, rows: Tensor, tokens: Tensor) -> Sequence[Tensor]:
+            if self._fused_head:
+                return self._fused_head(output_layer(states), rows, tokens)
+            logits = self._scaling.logits(output_layer(states))
+            return scores(logits, rows, tokens, self._sampling, uncut=self.uncut)
+
+        return score
+
+    def _output_layer(self) -> Callable[[Tensor], Tensor]:
+        """Return the output layer with its weight cast once. Autocast would, twice per chunk."""
         linear = self.model.get_output_embeddings()
         cast = {name: weight.to(self.dtype) for name, weight in linear.named_parameters()}
-        apply = functools.partial(torch.func.functional_call, linear, cast)
-        return functools.partial(head, self.model, linear=apply)
+        return functools.partial(torch.func.functional_call, linear, cast)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         # Autocast's cache would hold a copy of every weight, even of layers that are checkpointed.

@@ -112,6 +112,14 @@ def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
     return padded[..., :length].masked_fill_(~allowed, -torch.inf)
 
 
+def can_share_key_heads(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether a flash kernel supports GQA here. Otherwise torch would materialise every score."""
+    if q.device.type != "cuda":
+        return q.device.type == "cpu"
+    call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, True, True)
+    return torch.backends.cuda.can_use_flash_attention(call)
+
+
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Options) -> Tensor:
     """Map inputs of (rows, heads, tokens, head_dim) to (rows, tokens, heads, head_dim).
 
@@ -125,6 +133,18 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Opt
     else:
         output = _explicit_attention(folded, k, v, mask, options)
     return torch.unflatten(output, 2, (-1, tokens)).permute(0, 3, 1, 2, 4).flatten(2, 3)
+
+
+def heads_as_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Like `masked_attention` for one row on a CPU, with a mask that is not repeated.
+
+    The CPU's backward pass gives each thread whole key heads, of which a model has few. Here every
+    query head counts as one.
+    """
+    rows = q[0].unflatten(0, (k.shape[1], -1)).transpose(0, 1)
+    k, v = (x.expand(len(rows), -1, -1, -1) for x in (k, v))
+    output = F.scaled_dot_product_attention(rows, k, v, mask, scale=scale)
+    return output.permute(2, 1, 0, 3).flatten(1, 2)[None]
 
 
 def attention_weights(parts: Sequence[Tensor], mask: Tensor, options: Options) -> Tensor:

@@ -1,6 +1,6 @@
 """Attention over a prefix tree, as the learner uses it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,17 +14,24 @@ from headrace.llm.model.attention import (
     Attention,
     Options,
     additive_mask,
+    can_share_key_heads,
+    heads_as_rows,
     masked_attention,
     run_body,
 )
 from headrace.llm.model.delta_net import SHORTEST_SHARED_CHAIN, ChainScan, DeltaNet, Inputs, State
 from headrace.llm.model.packing import PrefixTree, chains, pack
 from headrace.llm.model.parts import Model
+from headrace.llm.model.varlen_attention import VarlenPlan
 
-_SMALLEST_CPU_BLOCK = 128
+_SMALLEST_CPU_BLOCK = 96
 _SMALLEST_GPU_BLOCK = 1024
 # Each block copies the keys of its ancestors, so a long sequence must not span many.
 _BLOCKS_PER_SEQUENCE = 4
+
+
+def _on_cpu(device: torch.device) -> bool:
+    return device.type == "cpu"
 
 
 def block_size(depth: int, *, on_cpu: bool) -> int:
@@ -52,17 +59,23 @@ class TreeAttention(Attention):
     """
 
     def __init__(
-        self, tree: PrefixTree, device: torch.device, prefix: "SharedPrefix | None" = None
+        self,
+        tree: PrefixTree,
+        device: torch.device,
+        prefix: "SharedPrefix | None" = None,
+        *,
+        varlen: bool = False,
     ) -> None:
+        """With `varlen`, the variable-length kernel takes the place of the blocks where it can."""
         super().__init__()
-        self._tree, self._device = tree, device
+        self._tree, self._device, self._may_use_varlen = tree, device, varlen
         self._past = prefix.layers if prefix else []
         self._past_states = prefix.states if prefix else {}
         self._prefix_length = first = prefix.length if prefix else 0
         self._positions = np.concatenate([np.arange(first), first + tree.positions])
         self._ends = first + np.concatenate([np.full(first, len(tree)), tree.ends])
         self._depth = int(self._positions.max()) + 1
-        self._block = block_size(self._depth, on_cpu=device.type == "cpu")
+        self._block = block_size(self._depth, on_cpu=_on_cpu(device))
         self._blocks: dict[tuple[int | None, int], _Blocks] = {}
 
     def run(self, model: Model) -> Tensor:
@@ -78,7 +91,10 @@ class TreeAttention(Attention):
         is_causal = self._tree.is_one_sequence and self._prefix_length <= len(self._tree)
         if is_causal and not window and options.is_plain:
             return _causal(q, k, v, options.scale)
-        return self._branched(q, k, v, options._replace(window=window))
+        options = options._replace(window=window)
+        if self._may_use_varlen and self._varlen.suits(q, k, v, options):
+            return self._varlen.attend(q, k, v, options)
+        return self._in_blocks(q, k, v, options)
 
     def recur(self, layer: DeltaNet, inputs: Inputs) -> Tensor:
         return self._scanned(layer, inputs)[0]
@@ -91,22 +107,40 @@ class TreeAttention(Attention):
     def _scan(self) -> ChainScan:
         return ChainScan(chains(self._tree, SHORTEST_SHARED_CHAIN), len(self._tree), self._device)
 
-    def _branched(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-        window, groups = options.window, q.shape[1] // k.shape[1]
+    @cached_property
+    def _varlen(self) -> VarlenPlan:
+        return VarlenPlan(self._tree, self._prefix_length, self._device)
+
+    def _in_blocks(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+        by_head = options.is_plain and _on_cpu(self._device)
+        window, groups = options.window, 1 if by_head else q.shape[1] // k.shape[1]
         if (window, groups) not in self._blocks:
             self._blocks[window, groups] = self._plan(window, groups, q.dtype)
         blocks = self._blocks[window, groups]
         if blocks.keys is not None:
             k, v = k.index_select(2, blocks.keys), v.index_select(2, blocks.keys)
-        parts = q.split(self._block, 2), k.split(blocks.sizes, 2), v.split(blocks.sizes, 2)
-        each = zip(*parts, blocks.masks, strict=True)
+        queries = q.split([len(mask) // groups for mask in blocks.masks], 2)
+        keys, values = k.split(blocks.sizes, 2), v.split(blocks.sizes, 2)
+        each = zip(queries, keys, values, blocks.masks, strict=True)
+        if by_head:
+            return torch.cat([heads_as_rows(*block, options.scale) for block in each], 1)
         return torch.cat([masked_attention(*block, options) for block in each], 1)
+
+    def _bounds(self) -> Iterator[tuple[int, int]]:
+        """Yield the blocks. One that starts with a branch needs no keys of the branch before it."""
+        branches = np.flatnonzero(np.diff(self._positions) != 1) + 1
+        start, end = self._prefix_length, len(self._ends)
+        while start < end:
+            stop = min(start + self._block, end)
+            near = branches[(branches > start + self._block // 2) & (branches <= stop)]
+            stop = int(near[-1]) if len(near) and stop < end else stop
+            yield start, stop
+            start = stop
 
     def _plan(self, window: int | None, groups: int, dtype: torch.dtype) -> _Blocks:
         positions, ends = self._tensor(self._positions), self._tensor(self._ends)
         keys, masks = [], []
-        for start in range(self._prefix_length, len(self._ends), self._block):
-            stop = min(start + self._block, len(self._ends))
+        for start, stop in self._bounds():
             visible = self._ends[:stop] > start
             if window:
                 visible &= self._positions[:stop] > self._positions[start:stop].min() - window
@@ -130,8 +164,8 @@ class SharedPrefix(TreeAttention):
     propagates the sum through the model.
     """
 
-    def __init__(self, tokens: list[int], device: torch.device) -> None:
-        super().__init__(pack([tokens]), device)
+    def __init__(self, tokens: list[int], device: torch.device, *, varlen: bool = False) -> None:
+        super().__init__(pack([tokens]), device, varlen=varlen)
         self.length = len(tokens)
         self.layers: list[Sequence[Tensor]] = []
         """The keys and values, detached so that a micro-batch's backward pass stops at them."""
@@ -179,16 +213,8 @@ def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """Plain causal attention. If there are fewer queries than keys, they are the last tokens."""
     if first := k.shape[2] - q.shape[2]:
         q = F.pad(q, (0, 0, first, 0))
-    if k.shape[1] != q.shape[1] and not _can_share_key_heads(q, k, v):
+    if k.shape[1] != q.shape[1] and not can_share_key_heads(q, k, v):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     is_gqa = k.shape[1] != q.shape[1]
     output = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=is_gqa)
     return output[:, :, first:].transpose(1, 2)
-
-
-def _can_share_key_heads(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether a flash kernel supports GQA here. Otherwise torch would materialise every score."""
-    if q.device.type != "cuda":
-        return q.device.type == "cpu"
-    call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, True, True)
-    return torch.backends.cuda.can_use_flash_attention(call)

@@ -5,7 +5,7 @@ import torch
 
 from headrace.config.learner import LearnerConfig
 from headrace.llm.model import logprobs
-from headrace.llm.model.logprobs import chosen_logprobs
+from headrace.llm.model.logprobs import scores
 from headrace.llm.types import Sampling
 
 
@@ -15,7 +15,7 @@ from headrace.llm.types import Sampling
 def test_top_p_and_top_k_renormalise_the_logprob_and_its_gradient(sampling, kept):
     p = torch.tensor([0.5, 0.3, 0.15, 0.05])
     logits, zero = p.log()[None].requires_grad_(), torch.tensor([0])
-    logprob, _ = chosen_logprobs(torch.clone, logits, zero, zero, sampling, 4)
+    logprob, _ = scores(logits, zero, zero, sampling)
     logprob.backward()
     q = p * (torch.arange(4) < kept) / p[:kept].sum()
     assert logprob.exp().item() == pytest.approx(q[0].item())

@@ -1,7 +1,7 @@
 """Running a model that can be packed: all of a step's tokens in one forward pass."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -137,15 +137,16 @@ class _StepAttention(Attention):
         self._longest = max(len(piece.slots) for piece in pieces)
         written = np.concatenate([piece.slots[-piece.size :] for piece in pieces])
         self._written = torch.from_numpy(written).to(device)
-        self._plans: dict[tuple[int | None, int], Plan] = {}
+        self._plans: dict[Hashable, Plan] = {}
         self.new_states: list[SavedState] = [{} for _ in states]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         stored = self._storage.write(layer, self._written, k, v)
         window = options.window if options.window and options.window < self._longest else None
-        if (kind := (window, stored.stride(0))) not in self._plans:
-            self._plans[kind] = Plan(self._pieces, *kind, self._device)
-        return self._plans[kind].attend(q[0].transpose(0, 1), stored, options)[None]
+        q = q[0].transpose(0, 1)
+        if (kind := (window, q.shape, stored.shape)) not in self._plans:
+            self._plans[kind] = Plan(self._pieces, window, q, stored)
+        return self._plans[kind].attend(q, stored, options)[None]
 
     def recur(self, layer: DeltaNet, inputs: Inputs) -> Tensor:
         rows, outputs = self._decoding, []

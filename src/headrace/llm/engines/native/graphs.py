@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.llm.engines.native.buckets import Bucket
 from headrace.llm.engines.native.decoder import BatchedDecoder, probe
-from headrace.llm.engines.native.paged_attention import ON_A_GPU, Bucket, padded_slots, visible
+from headrace.llm.engines.native.paged_attention import ON_A_GPU, padded_slots, visible
 from headrace.llm.engines.native.rows import Row
 from headrace.llm.engines.native.storage import Storage
 from headrace.llm.model.attention import Attention, Options

@@ -1,20 +1,19 @@
-"""Attention from a step's new tokens to the paged KV cache.
+"""Planning a step's attention over the paged KV cache.
 
-Each layer first writes the new keys and values to their slots. It then gathers the keys of a
-bucket of similar sequences into a padded batch, so its work follows the real lengths. A long prefix
-that decoding rows share is gathered once, and multiplied with all of their queries together.
+Sequences of similar length form a bucket, so the work follows their real lengths. A long prefix
+that decoding rows share is read once, and multiplied with all of their queries together.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.llm.engines.native.buckets import Bucket, can_read_in_place
 from headrace.llm.engines.native.cache import NO_SLOTS, PADDING_SLOT
-from headrace.llm.model.attention import Options, additive_mask, attention_weights, masked_attention
+from headrace.llm.model.attention import Options
 from headrace.llm.model.packing import Ints, similar_lengths
 
 _SHORTEST_SHARED = 32
@@ -45,58 +44,14 @@ class Piece(NamedTuple):
     """The slots of the sequence, up to and including these tokens."""
 
 
-@dataclass
-class Bucket:
-    """A padded batch of pieces."""
-
-    slots: Tensor
-    """Of shape (rows, keys)."""
-    allowed: Tensor
-    """Of shape (rows, queries, keys)."""
-    shared: Tensor | None = None
-    """The slots of a prefix that every row sees in full, before its own."""
-    _masks: dict[int, Tensor] = field(default_factory=dict)
-
-    def attend(self, q: Tensor, stored: Tensor, options: Options) -> Tensor:
-        """Map queries of shape (rows * queries, heads, head_dim) to outputs in the same order."""
-        (rows, queries, _), width = self.allowed.shape, q.shape[-1]
-        copies = q.shape[1] // stored.shape[1] if queries > 1 else 1
-        if copies not in self._masks:
-            self._masks[copies] = additive_mask(self.allowed.repeat(1, copies, 1)[:, None], q.dtype)
-        own = stored.index_select(0, self.slots.flatten()).unflatten(0, (rows, -1)).transpose(1, 2)
-        k, v, mask = own[..., :width], own[..., width:], self._masks[copies]
-        if self.shared is None:
-            q = q.unflatten(0, (rows, queries)).transpose(1, 2)
-            return masked_attention(q, k, v, mask, options).flatten(0, 1)
-        return _after_prefix(q, stored.index_select(0, self.shared), k, v, mask, options)
-
-
-def _after_prefix(
-    q: Tensor, prefix: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Options
-) -> Tensor:
-    """Attend from one query in each row to a common prefix, and to the row's own keys."""
-    rows, heads, width = len(q), k.shape[1], q.shape[-1]
-    # With key heads first, the prefix takes one matrix product for each of them.
-    q = (q * options.scale).unflatten(1, (heads, -1)).transpose(0, 1).contiguous()
-    prefix, k, v = prefix.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
-    common = (q.flatten(1, 2) @ prefix[..., :width].mT).unflatten(1, (rows, -1))
-    own = torch.stack([queries @ keys.mT for queries, keys in zip(q, k, strict=True)])
-    if options.sinks is not None:
-        options = options._replace(sinks=options.sinks.view(heads, 1, -1, 1))
-    weights = attention_weights([common, own], mask.transpose(0, 1), options).to(v.dtype)
-    common, own = weights.split([prefix.shape[1], k.shape[2]], -1)
-    output = torch.stack([share @ values for share, values in zip(own, v, strict=True)])
-    output.flatten(1, 2).baddbmm_(common.flatten(1, 2), prefix[..., width:])
-    return output.transpose(0, 1).flatten(1, 2)
-
-
 class Plan:
-    """The buckets of one step, for the layers with one window and one size of keys."""
+    """The buckets of one step, for the layers with one window and one shape of cache."""
 
     def __init__(
-        self, pieces: Sequence[Piece], window: int | None, elements: int, device: torch.device
+        self, pieces: Sequence[Piece], window: int | None, q: Tensor, stored: Tensor
     ) -> None:
-        """`elements` is the size of one token's keys and values in such a layer."""
+        """`q` and `stored` are those of the first such layer."""
+        device, elements, self._in_place = q.device, stored.stride(0), can_read_in_place(q, stored)
         tuning = ON_A_CPU if device.type == "cpu" else ON_A_GPU
         self._window, self._device = window, device
         self._overhead, self._most = tuning.overhead // elements, tuning.gathered // elements
@@ -127,14 +82,15 @@ class Plan:
 
     def _add(self, pieces: list[Piece], shared: Ints = NO_SLOTS) -> None:
         # A padded key costs more the more queries there are to multiply it with.
-        weight = 1 + max((piece.size for piece in pieces), default=0) // 8
+        queries = max((piece.size for piece in pieces), default=0)
+        weight, in_place = 1 + queries // 8, self._in_place and queries == 1
         lengths = [len(piece.slots) for piece in pieces]
         for batch in similar_lengths(lengths, self._overhead // weight + len(shared)):
-            rows = max(self._most // weight // lengths[batch[0]], 1)
+            rows = len(batch) if in_place else max(self._most // weight // lengths[batch[0]], 1)
             for part in np.array_split(batch, -(-len(batch) // rows)):
-                self._add_bucket([pieces[index] for index in part], shared)
+                self._add_bucket([pieces[index] for index in part], shared, in_place=in_place)
 
-    def _add_bucket(self, pieces: list[Piece], shared: Ints) -> None:
+    def _add_bucket(self, pieces: list[Piece], shared: Ints, *, in_place: bool) -> None:
         slots = padded_slots([piece.slots for piece in pieces], len(pieces), len(pieces[0].slots))
         first, sizes, lengths = np.array([(x.first, x.size, len(x.slots)) for x in pieces]).T
         # A short piece is padded with its last query.
@@ -142,7 +98,7 @@ class Plan:
         positions = self._tensor((lengths - sizes)[:, None] + offsets)
         allowed = visible(positions, slots.shape[1], self._window)
         prefix = self._tensor(shared) if len(shared) else None
-        self._buckets.append(Bucket(self._tensor(slots), allowed, prefix))
+        self._buckets.append(Bucket(self._tensor(slots), allowed, prefix, in_place))
         self._queries.append((first[:, None] + offsets).ravel())
 
     def _tensor(self, values: Ints) -> Tensor:

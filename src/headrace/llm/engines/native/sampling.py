@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.diagnose.failure import Failure, RunError
-from headrace.llm.model.logprobs import log_distribution
+from headrace.llm.model.logprobs import log_distribution, probabilities, slices
 from headrace.llm.types import Sampling
 
 # A running sum over the whole vocabulary is slow, so a draw finds its block first.
@@ -69,11 +69,17 @@ def require_finite(logprob: float) -> None:
 
 def _sample(logits: Tensor, sampling: Sampling, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the tokens and their logprobs, each shaped like `shares`, and each row's entropy."""
+    parts = [_sample_slice(logits[rows], sampling, shares[rows]) for rows in slices(logits)]
+    tokens, logprobs, entropy = map(torch.cat, zip(*parts, strict=True))
+    return tokens, logprobs, entropy
+
+
+def _sample_slice(logits: Tensor, sampling: Sampling, shares: Tensor) -> tuple[Tensor, ...]:
     if not sampling.temperature:
         tokens = logits.argmax(-1, keepdim=True).expand_as(shares)
         return tokens, logits.log_softmax(-1).gather(1, tokens), logits.new_zeros(len(logits))
     log_p, dropped = log_distribution(logits, sampling)
-    p = log_p.exp() if dropped is None else log_p.exp().masked_fill_(dropped, 0)
+    p = probabilities(log_p, dropped)
     whole = p.shape[1] - p.shape[1] % _BLOCK
     blocks = p[:, :whole].unflatten(1, (whole // _BLOCK, _BLOCK)).sum(-1)
     blocks = torch.cat([blocks, p[:, whole:].sum(-1, keepdim=True)], 1)
