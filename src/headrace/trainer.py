@@ -22,15 +22,18 @@ from headrace.core.signals import STOP_SIGNALS, exiting_on
 from headrace.core.types import Group, Task
 from headrace.diagnose.failure import Cause, RunError
 from headrace.errors import InputError
+from headrace.log import ignoring
 from headrace.loop.context import RunContext
 from headrace.loop.stopping import emergency_checkpoint, save_after, save_last_step
 from headrace.posix import prefer_huge_pages
 from headrace.preflight.job import Preflight
+from headrace.runtime.address import uses_other_ray
 from headrace.runtime.launch import ray_session
+from headrace.runtime.preload import gc_paused, preloaded_actors
 from headrace.sandbox.code_upload import changed_files, frozen
 from headrace.telemetry.progress import Progress
 from headrace.watchdog import heartbeat
-from headrace.workloads import run_layout
+from headrace.workloads import module_to_preload, run_layout
 
 if TYPE_CHECKING:
     from headrace.core.protocols import Workload
@@ -155,7 +158,10 @@ class Trainer:
         self._progress = progress = stack.enter_context(closing(Progress(config.steps)))
         self._checkpoints = checkpoints = CheckpointManager(config, directory, progress)
         resume_from, self._init_from = starting_points(config, out, checkpoints, resume=resume)
-        workload = preflight.load(resume_from or self._init_from)
+        self._early_ray = stack.enter_context(ExitStack())
+        with gc_paused():
+            self._preloaded = self._start_early(preflight)
+            workload = preflight.load(resume_from or self._init_from)
         preflight.checklist.require()
         assert workload is not None
         if resume_from:
@@ -187,6 +193,18 @@ class Trainer:
                 rundir.clear(out, keep_folder=existed)
             raise
 
+    def _start_early(self, preflight: Preflight) -> dict[str, Any]:
+        """Start Ray and the first actors now, if they can use the time of the slow checks."""
+        config, plan = self.config, preflight.plan
+        if plan and not uses_other_ray(config) and (module := module_to_preload(config)):
+            because = "Ray is started again once a watchdog can explain its failure"
+            with ignoring(Exception, because=because), ExitStack() as stack:
+                stack.enter_context(ray_session(num_gpus=plan.gpus))
+                actors = preloaded_actors(config, module)
+                self._early_ray.push(stack.pop_all())
+                return actors
+        return {}
+
     def _start(
         self,
         preflight: Preflight,
@@ -207,6 +225,7 @@ class Trainer:
             watchdog.watching(watchdog.deadlines.waits[None]),
             watchdog.recording_failure(context.first_error),
         ):
+            stack.push(self._early_ray.pop_all())
             if config.has_actors:
                 stack.enter_context(ray_session(num_gpus=plan.gpus))
             max_workers = plan.max_rollout_workers(workload.sizes().rollout)
@@ -219,8 +238,9 @@ class Trainer:
         from headrace.loop.launcher import WorkerLauncher
         from headrace.loop.loop import Loop
 
+        start = resume_from or self._init_from
         with ExitStack() as stack:
-            launcher = WorkerLauncher(self._context, resume_from or self._init_from, stack)
+            launcher = WorkerLauncher(self._context, start, stack, self._preloaded)
             self._loop = Loop(self._context, launcher, resume_from, stack)
             self._workers_stack.push(stack.pop_all())
         lines = resume_from.manifest["metrics"] if resume_from else []

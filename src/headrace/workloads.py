@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import PackageNotFoundError, version
@@ -85,6 +86,17 @@ def check_job(
         return checked_workload(config, llm, task, checklist, start)
 
     return llm_workload
+
+
+def module_to_preload(config: Config) -> str | None:
+    """Return what the actors will spend seconds importing, if the driver has yet to as well.
+
+    Actors in a placement group are left out, since the checks decide what that group holds.
+    """
+    llm, rollout = config.llm, config.rollout
+    is_simple = llm and llm.engine == "native" and rollout.workers and not rollout.colocate
+    is_slow = is_simple and config.learner.workers < 2 and "transformers" not in sys.modules
+    return "headrace.llm.rollout.worker" if is_slow else None
 
 
 def run_layout(config: Config, workload: "Workload", cores: float, max_workers: int) -> RunLayout:

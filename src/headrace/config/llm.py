@@ -29,6 +29,7 @@ from headrace.config.section import Location, Names, Section, Text
 from headrace.errors import suggest
 
 NATIVE_MAX_NUM_SEQS = 256
+MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS = 2048, 8192
 _AGENT_MAX_TURNS = 64
 _NATIVE_ARGS = ("kv_cache_memory_bytes", "max_num_seqs")
 
@@ -92,7 +93,8 @@ class LLMConfig(Section):
     """
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of computation. The master weights are always float32. `auto` means bfloat16 on
-    a GPU that supports it, and float32 otherwise.
+    a GPU that supports it, or [on a CPU that is faster with it](language-models.md#precision), and
+    float32 otherwise.
     """
     algorithm: Literal["grpo", "sft", "distill"] = "grpo"
     """What the model learns from: rewards with `grpo`, demonstrations with `sft`, or a teacher's
@@ -269,9 +271,10 @@ class LLMConfig(Section):
     """
     updates_per_batch: int = Field(1, ge=1)
     """The number of passes over each batch. Every pass makes one update for each minibatch."""
-    micro_batch_tokens: int = Field(2048, ge=1)
+    micro_batch_tokens: int = Field(MICRO_BATCH_TOKENS, ge=1)
     """The most tokens in one forward pass of the learner, though a longer sequence is never split.
-    It affects memory use and speed, but never the gradient.
+    It affects memory use and speed, but never the gradient. For a learner on a GPU, it is 8192
+    unless set, and 8192 is lowered as far as 2048 if the job would not fit.
     """
     engine: Literal["native", "vllm"] = "native"
     """The inference engine that generates completions: Headrace's own `native` engine, or `vllm`.

@@ -12,7 +12,7 @@ from headrace.config.evaluation import UNNAMED_SET, EvalConfig
 from headrace.config.gym import GymConfig
 from headrace.config.learner import LearnerConfig
 from headrace.config.limits import exceeded, require_small
-from headrace.config.llm import LLMConfig
+from headrace.config.llm import GPU_MICRO_BATCH_TOKENS, LLMConfig
 from headrace.config.mix import is_mix, with_rows_wrapped
 from headrace.config.objects import listed
 from headrace.config.rollout import RolloutConfig
@@ -83,6 +83,20 @@ class Config(Section):
         except ValidationError as error:
             raise InputError(describe(error, type(self), sections=settings)) from error
         self._keep({k: (name, value_at(self, k)) for k, name in variables.names.items()}, secrets)
+
+    @model_validator(mode="after")
+    def _with_gpu_defaults(self) -> Self:
+        """A GPU spends a small micro-batch's time on launching kernels."""
+        llm = self.llm
+        if (
+            llm
+            and self.learner.gpus_per_worker
+            and "micro_batch_tokens" not in llm.model_fields_set
+        ):
+            vars(self)["llm"] = llm.model_copy(
+                update={"micro_batch_tokens": GPU_MICRO_BATCH_TOKENS}
+            )
+        return self
 
     def _keep(self, variables: dict[Keys, tuple[str, Any]], secrets: Iterable[str]) -> None:
         self._variables = variables | self._variables

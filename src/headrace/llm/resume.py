@@ -21,6 +21,13 @@ def old_logprobs(start: Checkpoint | None, llm: LLMConfig) -> str:
     return str(start.manifest["workload"].get("old_logprobs", "sampler"))
 
 
+def cpu_dtype(start: Checkpoint | None) -> str | None:
+    """What `llm.dtype=auto` meant for a resumed run. Without the key, it meant float32 on a CPU."""
+    return (
+        start.manifest["workload"].get("cpu_dtype", "float32") if start and start.resumes else None
+    )
+
+
 def stored_commit(start: Checkpoint | None, llm: LLMConfig) -> str | None:
     """Return the commit that `start` was trained from, unless the settings name another model."""
     if start is None:
@@ -70,6 +77,8 @@ def new_state(
         "revision": llm.revision,
         "commit": resolved.revision,
     }
+    if resolved.dtype != llm.dtype:
+        state["cpu_dtype"] = resolved.dtype
     if teacher:
         state |= {"teacher": redact(llm.teacher or ""), "teacher_version": teacher.version}
     return state

@@ -23,6 +23,7 @@ from headrace.llm.held_out import HeldOut
 from headrace.llm.learner.learner import LLMLearner
 from headrace.llm.learner.scoring import TeacherWorker
 from headrace.llm.model import lora
+from headrace.llm.model.cpu_kernels import bfloat16_is_faster
 from headrace.llm.model.job_memory import JobShape, as_overrides, cache_bytes, estimate, fit
 from headrace.llm.model.learner_memory import ModelShapes
 from headrace.llm.model.loading import ModelInfo, ModelSource, hub_credentials, quantisation
@@ -34,6 +35,7 @@ from headrace.llm.rollout.worker import LLMRolloutWorker
 from headrace.llm.sources import Source
 from headrace.llm.tasks import Stream, demonstration_group
 from headrace.llm.teacher import Teacher, find_teacher, require_room, require_same_tokens
+from headrace.runtime.address import is_on_one_machine
 from headrace.runtime.roles import RoleSpec, with_factories
 from headrace.telemetry.trackers import Example
 
@@ -105,6 +107,8 @@ class LLMWorkload:
             "revision": model.source.revision,
             "old_logprobs": resume.old_logprobs(start, llm),
         }
+        if is_bfloat16 := _uses_bfloat16_on_cpu(config, llm, model, start):
+            self._resolved["dtype"] = "bfloat16"
         # The loss is averaged as for an agent if any source has one.
         has_agent = any(source.llm.has_agent for source in sources.values())
         self._llm = self._for_workers(llm, agent=AGENT if has_agent else None)
@@ -127,6 +131,11 @@ class LLMWorkload:
         notes += [*self._held_out.notes, *_model_notes(config, self._llm, model)]
         notes += [f"{check.found}; {check.fix}" for check in inputs.overlaps]
         notes += resume.holdout_notes(start, config)
+        if is_bfloat16:
+            notes.append(
+                "this run computes in bfloat16, which was measured to be faster on its CPU; "
+                "llm.dtype=float32 would override this"
+            )
         if self._llm.old_logprobs == "sampler" and not llm.old_logprobs:
             notes.append("this run keeps the loss that it had: llm.old_logprobs=sampler")
         if config.held_out_sources and self._train and not config.eval.every:
@@ -193,6 +202,8 @@ class LLMWorkload:
             transfer=self._transfer,
             shares_gpu=self._config.rollout.colocate,
             teacher=None if self._config.teacher.workers else self._teacher,
+            # vLLM gets them anyway, so that a transfer that cannot work fails at the start.
+            engines_have_model=llm.engine == "native",
         )
 
     def identity(self) -> dict[str, str]:
@@ -293,6 +304,19 @@ class LLMWorkload:
 def _weights(config: Config) -> dict[str, float]:
     mix = config.llm.mix if config.llm else []
     return {source.name: source.weight for source in mix} or {"": 1}
+
+
+def _uses_bfloat16_on_cpu(
+    config: Config, llm: LLMConfig, model: ModelInfo, start: Checkpoint | None
+) -> bool:
+    """Resolve `llm.dtype=auto` for a job without GPUs. A cluster's other CPUs are not measured."""
+    roles = config.rollout, config.learner, config.teacher
+    if llm.dtype != "auto" or any(role.gpus_per_worker for role in roles):
+        return False
+    if before := resume.cpu_dtype(start):
+        return before == "bfloat16"
+    is_local = llm.engine == "native" and is_on_one_machine(config)
+    return is_local and bfloat16_is_faster(model.shapes.get_input_embeddings().weight.shape[1])
 
 
 def _require_updatable(llm: LLMConfig, model: ModelInfo) -> None:

@@ -26,7 +26,15 @@ from headrace.runtime.worker import Deaths, LocalWorker, Worker, WorkerSpec
 class WorkerLauncher:
     """Creates the workers of a workload's roles. `stack` stops them."""
 
-    def __init__(self, context: RunContext, start: Checkpoint | None, stack: ExitStack) -> None:
+    def __init__(
+        self,
+        context: RunContext,
+        start: Checkpoint | None,
+        stack: ExitStack,
+        preloaded: dict[str, Any] | None = None,
+    ) -> None:
+        """Actors that were started in advance are taken out of `preloaded`."""
+        self._preloaded = preloaded or {}
         self.roles = {name: role for role in context.workload.roles() for name in role.workers}
         """Each worker's role, by the worker's name."""
         self.deaths = Deaths()
@@ -129,6 +137,7 @@ class WorkerLauncher:
             env_vars=context.workload.env_vars,
             code=context.code,
             liveness=self.liveness,
+            actor=self._preloaded.pop(name, None),
         )
         self._actors.append(worker)
         return worker

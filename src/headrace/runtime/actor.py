@@ -31,6 +31,7 @@ from headrace.posix import prefer_huge_pages
 from headrace.runtime.cpus import compute_cores
 from headrace.runtime.gpus import own_uuids
 from headrace.runtime.parcel import Parcel
+from headrace.runtime.preload import gc_paused, import_ahead
 from headrace.runtime.worker import NodeCores, WorkerError, role_error
 from headrace.sandbox.code_upload import CodeBundle, unpacked
 from headrace.watchdog import heartbeat
@@ -69,14 +70,10 @@ class _Call(NamedTuple):
 class WorkerActor:
     """The class of every Headrace actor. `RemoteWorker` is the driver's handle on one."""
 
-    def __init__(self, name: str, log: Path, starting: Deadline, working: Deadline) -> None:
-        self._name, self._starting, self._working = name, starting, working
-        folder = log_folder() / "headrace" / f"{name}-{os.getpid()}"
-        is_shared = log.parent.is_dir()  # the run directory may not be on this node
-        self._process = WatchedProcess(name, folder, log if is_shared else folder / log.name)
-        self._watched = self._process.watched()
-        self._watched.__enter__()  # for as long as the process lives
+    def __init__(self, preload: str | None) -> None:
         prefer_huge_pages()
+        self._preloading = threading.Thread(target=import_ahead, args=[preload], daemon=True)
+        self._preloading.start()
         self._role: Any = None
         self._failed: RoleError | None = None
         self._log_since = 0
@@ -84,9 +81,18 @@ class WorkerActor:
         self._early: list[_Call] = []
         self._next_number = 0
         self._finished: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, name=name, daemon=True).start()
 
-    async def info(self, gpus: float) -> WorkerInfo:
+    async def open(
+        self, name: str, log: Path, starting: Deadline, working: Deadline, gpus: float
+    ) -> WorkerInfo:
+        """Become the actor of the worker `name`, under a watchdog."""
+        self._name, self._starting, self._working = name, starting, working
+        folder = log_folder() / "headrace" / f"{name}-{os.getpid()}"
+        is_shared = log.parent.is_dir()  # the run directory may not be on this node
+        self._process = WatchedProcess(name, folder, log if is_shared else folder / log.name)
+        self._watched = self._process.watched()
+        self._watched.__enter__()  # for as long as the process lives
+        threading.Thread(target=self._serve, name=name, daemon=True).start()
         return WorkerInfo(
             place=NodeCores(socket.gethostname(), compute_cores()),
             node_id=ray.get_runtime_context().get_node_id(),
@@ -150,17 +156,18 @@ class WorkerActor:
         return await asyncio.wrap_future(call.result)
 
     def _create(self, pickled_factory: bytes, env_vars: dict[str, str], code: CodeBundle) -> None:
+        self._preloading.join()
         os.environ.update(env_vars)
         self._code = unpacked(code, self._process.directory.folder / "code")
         self._code.__enter__()
         for attempts_left in reversed(range(_START_ATTEMPTS)):
             try:
                 # Unpickled here, so that an import error is reported like any other.
-                factory = cloudpickle.loads(pickled_factory)
+                with gc_paused():
+                    factory = cloudpickle.loads(pickled_factory)
                 self._process.flush()  # the watchdog needs the settings' secrets before a crash
                 # Each full collection would spend 0.3 s on what torch and transformers imported.
                 # The role is built afterwards, so that all of its memory can still be freed.
-                gc.collect()
                 gc.freeze()
                 self._role = factory()
                 return

@@ -41,6 +41,14 @@ def uses_other_ray(config: Config) -> bool:
     return config.has_actors and bool(running_ray() or cluster_address(config))
 
 
+def is_on_one_machine(config: Config) -> bool:
+    """Whether every worker is sure to run on the driver's machine. Ray need not have started."""
+    if not config.has_actors:
+        return True
+    ray = running_ray()
+    return not cluster_address(config) and not (ray and len(ray.nodes()) > 1)
+
+
 def may_grow(config: Config) -> bool:
     """Whether nodes may join. Ray does not tell a driver whether there is an autoscaler."""
     if not running_ray():

@@ -26,12 +26,13 @@ from headrace.diagnose.nodes import on_node
 from headrace.diagnose.ray_errors import DEADLINE_S, diagnose_ray_error
 from headrace.errors import InputError
 from headrace.log import ignoring
-from headrace.runtime.actor import RoleError, WorkerActor, WorkerInfo
+from headrace.runtime.actor import RoleError, WorkerInfo
 from headrace.runtime.fit import amounts
 from headrace.runtime.gpus import GpuAssignment
 from headrace.runtime.liveness import RayLiveness
 from headrace.runtime.parcel import Parcel
 from headrace.runtime.placement import ActorOptions, describe, node_resources
+from headrace.runtime.preload import new_actor
 from headrace.runtime.worker import Deaths, NodeCores, P, R, SideChannel, T, WorkerError, WorkerSpec
 from headrace.sandbox.code_upload import CodeBundle
 from headrace.watchdog.postmortem import ON_THIS_NODE
@@ -64,7 +65,9 @@ class RemoteWorker(Generic[R]):
         env_vars: Mapping[str, str],
         code: CodeBundle = (),
         liveness: RayLiveness | None = None,
+        actor: Any = None,
     ) -> None:
+        """`actor` is one that `new_actor` has made in advance."""
         self.name = spec.name
         self.error: WorkerError | None = None
         self._spec, self._deaths, self._options = spec, deaths, options
@@ -80,11 +83,8 @@ class RemoteWorker(Generic[R]):
         self._failed = self._closed = self._asking_node = False
         self._statuses: list[WorkerStatus] = []
         self._status_request: tuple[Future[WorkerStatus], float] | None = None
-        actor_class: Any = ray.remote(WorkerActor)
-        self._actor = actor_class.options(
-            num_cpus=options.cpus, num_gpus=options.gpus, scheduling_strategy=options.strategy
-        ).remote(spec.name, log, spec.starting, spec.working)
-        info = self._actor.info.remote(options.gpus)
+        self._actor = actor or new_actor(options)
+        info = self._actor.open.remote(spec.name, log, spec.starting, spec.working, options.gpus)
         self._placed: Future[WorkerInfo] = self._track(info)
         # The variables go as an argument since they may hold a token, and Ray shows a runtime_env.
         arguments = cloudpickle.dumps(spec.make), dict(env_vars), code

@@ -89,7 +89,9 @@ class LLMLearner:
         transfer: Transfer = "portable",
         shares_gpu: bool = False,
         teacher: Teacher | None = None,
+        engines_have_model: bool = False,
     ) -> None:
+        """With `engines_have_model`, unchanged weights of `llm.model` are verified but not sent."""
         self._llm, self._ranks, self._shares_gpu = llm, ranks, shares_gpu
         self._max_grad_norm = learner.max_grad_norm
         self._algorithm = algorithm = algorithms.load_algorithm(llm)
@@ -123,7 +125,7 @@ class LLMLearner:
             self._threads.append(ThreadCountHook(self._scorer.policy.model))
         self._sender = WeightSender(self.model, llm, ranks, transfer)
         self._gap_alarm = _GAP_ALARM[self._policy.dtype]
-        self._weights_changed = True
+        self._weights_changed = bool(start or llm.lora_rank or not engines_have_model)
         self._batch = _Batch()
 
     def score(self, groups: Sequence[Group]) -> list[Group]:

@@ -13,7 +13,7 @@ from headrace.diagnose.probes import read
 
 _BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 # A narrower model spends most of its time outside its matrix products.
-NARROWEST_FOR_BFLOAT16 = 512
+_NARROWEST_FOR_BFLOAT16 = 512
 # The products must also pay for casting the float32 weights at every use.
 _WORTHWHILE_GAIN = 1.4
 _TIMINGS = 7
@@ -33,7 +33,7 @@ def has_bfloat16() -> bool:
 
 def bfloat16_is_faster(width: int) -> bool:
     """Whether a model of this hidden size should compute in bfloat16 on this CPU."""
-    is_possible = width >= NARROWEST_FOR_BFLOAT16 and torch.backends.mkldnn.is_available()
+    is_possible = width >= _NARROWEST_FOR_BFLOAT16 and torch.backends.mkldnn.is_available()
     return bool(is_possible and has_bfloat16() and _bfloat16_gain() >= _WORTHWHILE_GAIN)
 
 

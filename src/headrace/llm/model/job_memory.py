@@ -10,7 +10,12 @@ from typing import Any
 
 from headrace.checks.host import Footprint
 from headrace.config import Config
-from headrace.config.llm import NATIVE_MAX_NUM_SEQS, LLMConfig
+from headrace.config.llm import (
+    GPU_MICRO_BATCH_TOKENS,
+    MICRO_BATCH_TOKENS,
+    NATIVE_MAX_NUM_SEQS,
+    LLMConfig,
+)
 from headrace.core.types import PROCESS_BYTES, ResourceEstimate, Shortfall
 from headrace.diagnose.probes import available_memory
 from headrace.llm.engines.native.engine import CACHE_SHARE_OF_FREE_MEMORY
@@ -65,6 +70,13 @@ def fit(job: JobShape, shortfall: Shortfall) -> tuple[JobShape, ResourceEstimate
 
     def best(job: JobShape) -> Changes:
         choices = [{}, *_turning_on(job, currently=None)]
+        if (
+            job.config.learner.gpus_per_worker
+            and job.llm.micro_batch_tokens == GPU_MICRO_BATCH_TOKENS
+        ):
+            sizes = [size for size in _halves(GPU_MICRO_BATCH_TOKENS) if size >= MICRO_BATCH_TOKENS]
+            smaller = [{}, *({"llm.micro_batch_tokens": size} for size in sizes)]
+            choices = [savers | size for savers in choices for size in smaller]
         return min(choices, key=lambda changes: missing_bytes(job.changed(changes)))
 
     def fits(changes: Changes) -> bool:
@@ -174,11 +186,14 @@ def _engine_footprint(job: JobShape) -> Footprint:
 
 
 def _row_bytes(job: JobShape) -> int:
-    """Return the size of the keys and values of one sequence of the greatest length."""
+    """Return the size of the cache of one sequence of the greatest length."""
     length = job.prompt + job.llm.max_new_tokens
     if job.llm.engine == "vllm":
         length += -length % _VLLM_BLOCK
-    return length * job.model.kv_per_token * _itemsize(job.llm, job.config.rollout.gpus_per_worker)
+    itemsize = _itemsize(job.llm, job.config.rollout.gpus_per_worker)
+    # The built-in engine keeps a recurrent state for the sequence, and one for its next turn.
+    states = 2 * job.model.state_bytes if job.llm.engine == "native" else 0
+    return length * job.model.kv_per_token * itemsize + states
 
 
 def _share_gpu_in_turns(config: Config) -> bool:
@@ -204,8 +219,12 @@ def _why_changed(changes: Changes) -> str:
         "llm.gradient_checkpointing": "which computes each layer twice",
         "llm.offload_optimizer": "which moves AdamW's moments to the host and back at each update",
     }
-    explained = ", and ".join(f"{name} is on, {costs[name]}" for name in changes)
-    return f"to fit in memory, {explained}; an explicit setting would override this"
+    explained = ", and ".join(
+        f"{name} is on, {costs[name]}" if name in costs else f"{name} is {value}"
+        for name, value in changes.items()
+    )
+    override = "; an explicit setting would override this" if costs.keys() & changes.keys() else ""
+    return f"to fit in memory, {explained}{override}"
 
 
 def _what_would_fit(job: JobShape, fits: Callable[[Changes], bool]) -> str:

@@ -4,6 +4,7 @@ A test compares the estimate with a count of the learner's real allocations, mad
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -12,6 +13,7 @@ from headrace.config.llm import LLMConfig
 from headrace.llm.learner.batches import room_beside
 from headrace.llm.model import lora
 from headrace.llm.model.capabilities import cannot_pack
+from headrace.llm.model.delta_net import delta_nets
 from headrace.llm.model.logprobs import rows_at_once
 from headrace.llm.model.parts import Model, experts, text_layers, text_parameters
 from headrace.llm.model.tree_attention import block_size
@@ -78,12 +80,17 @@ class ModelShapes:
         self.heads: int = getattr(text, "num_attention_heads", None) or 1
         self.has_experts = bool(experts(model))
         self.packs = not cannot_pack(model)
-        self.is_eager: bool = model.config._attn_implementation == "eager"
+        self.is_eager = model.config._attn_implementation == "eager" and not self.packs
         routed = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
         self.layers = [_measure(layer, self.hidden, routed or 0) for layer in text_layers(model)]
         measured = sum(layer.keys_and_values for layer in self.layers)
         self.kv_per_token = measured or 2 * self.hidden * len(self.layers)
         """The number of elements in one token's keys and values, over all layers."""
+        nets: list[Any] = delta_nets(model)
+        self.state_bytes = _FLOAT32 * sum(
+            net.value_dim * net.head_k_dim + net.conv_dim * net.conv_kernel_size for net in nets
+        )
+        """The size of one sequence's state in the recurrent layers that can be batched."""
 
 
 def learner_bytes(
@@ -147,7 +154,8 @@ class _PassMemory:
             in_layer = saved = saved + sum(layers)
         in_layer += max(map(self._backward, model.layers), default=0) * tokens + self._scores(size)
         rows = rows_at_once(model.vocabulary, llm.micro_batch_tokens, on_cpu=self._on_cpu)
-        logits = min(rows, size.tokens) * model.vocabulary * _LOGIT_COPIES * _FLOAT32
+        logits = min(rows, size.tokens) * model.vocabulary * _FLOAT32
+        logits *= _LOGIT_COPIES - self._on_cpu  # which has only a few rows of logprobs at once
         in_head = saved + logits + head * self._cast
         if llm.lora_rank:  # the head and the embedding are frozen
             return max(in_head, in_layer) + self._gathered()

@@ -19,8 +19,6 @@ from headrace.llm.model.packing import Chain
 from headrace.llm.model.parts import Model
 from headrace.llm.types import Request
 
-_PROBE_STEPS = 3
-
 Body = Callable[[Tensor, Tensor, Attention], Tensor]
 """From a row of tokens and their positions to their last hidden states."""
 
@@ -94,18 +92,18 @@ class BatchedDecoder:
 
 
 @torch.inference_mode()
-def probe(decoder: BatchedDecoder) -> Tensor:
-    """Return the logits of a few small steps, and leave the decoder empty."""
+def probe(decoder: BatchedDecoder, steps: int) -> Tensor:
+    """Return the logits of up to four decode steps, and leave the decoder empty."""
     rows = [probe_row([3, 4, 5, 6, 7, 8], 1), probe_row([9, 8, 7, 6, 5], 7)]
     decoder.reserve(12, 12, len(rows))
-    decoder.forward([], [(row, len(row.tokens) - _PROBE_STEPS) for row in rows])
+    decoder.forward([], [(row, len(row.tokens) - steps) for row in rows])
     logits: list[Tensor] = []
 
     def keep(step: Tensor) -> Tensor:
         logits.append(step.clone())
         return step.argmax(-1)
 
-    for left in range(_PROBE_STEPS, 0, -1):
+    for left in range(steps, 0, -1):
         for row in rows:
             row.computed = len(row.slots) - left
             row.tokens = row.request.prompt[: row.computed + 1]

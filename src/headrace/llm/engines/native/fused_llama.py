@@ -11,29 +11,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.llm.engines.native.decoder import BatchedDecoder, probe
+from headrace.llm.engines.native.decoder import BatchedDecoder
 from headrace.llm.model.attention import Attention, Options
 from headrace.llm.model.capabilities import agrees, declared_windows
+from headrace.llm.model.packing import pack
 from headrace.llm.model.parts import Model
+from headrace.llm.model.tree_attention import TreeAttention
 from headrace.log import ignoring
 
 _FAMILY = {"LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model"}
+_PROBE = [3, 4, 5, 6]
 _MISMATCH_ERRORS = (AttributeError, RuntimeError, TypeError, ValueError)
 
 
+@torch.inference_mode()
 def fuse_if_possible(decoder: BatchedDecoder) -> None:
-    """Give the decoder a fused body, if that gives the same logits as the model's own.
+    """Give the decoder a fused body, if that gives the same output as the model's own.
 
     They are compared because a release of transformers may change the code that this imitates.
     """
-    model, original = decoder.model, decoder.body
+    model = decoder.model
     if type(model.base_model).__name__ in _FAMILY:
-        expected = probe(decoder)
+        tokens, positions = torch.tensor([_PROBE, range(len(_PROBE))], device=model.device)
+        attention = TreeAttention(pack([_PROBE]), model.device)
+        expected = decoder.body(tokens, positions, attention)
         with ignoring(*_MISMATCH_ERRORS, because="the model's own forward pass can be used"):
-            decoder.body = FusedLlama(model)
-            if agrees(probe(decoder), expected, model.dtype):
-                return
-        decoder.body = original
+            fused = FusedLlama(model)
+            if agrees(fused(tokens, positions, attention), expected, model.dtype):
+                decoder.body = fused
 
 
 class FusedLlama:
@@ -81,7 +86,7 @@ class _FusedLayer:
         qk = torch.addcmul(qk * cos, qk.roll(head_dim // 2, -1), sin).transpose(0, 1)[None]
         q, k = qk.split_with_sizes([q.shape[1], k.shape[1]], 1)
         attended = attention.attend(self._index, q, k, v, self._options)
-        hidden += self._out(attended.view(rows, -1))
+        hidden += self._out(attended.reshape(rows, -1))
         x = self._norms[1](hidden)
         hidden += self._down(self._activation(self._gate(x)).mul_(self._up(x)))
 

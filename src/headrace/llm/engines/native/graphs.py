@@ -25,6 +25,7 @@ from headrace.log import logger
 
 _STEPS_AT_ONCE = 8
 _SHORTEST_TABLE = 256
+_PROBE_STEPS = 3  # the first is captured, and the others are replayed
 
 Replay = Callable[[], Tensor]
 
@@ -33,8 +34,8 @@ def capture_if_possible(decoder: BatchedDecoder) -> tuple[BatchedDecoder, list[s
     """On a GPU, return a decoder that uses graphs if it gives the same logits, or else say why."""
     if not _has_graphs(decoder.model.device):
         return decoder, []
-    expected, graphed = probe(decoder), GraphDecoder(decoder)
-    if not agrees(probe(graphed), expected, decoder.model.dtype):
+    expected, graphed = probe(decoder, _PROBE_STEPS), GraphDecoder(decoder)
+    if not agrees(probe(graphed, _PROBE_STEPS), expected, decoder.model.dtype):
         graphed.problem = "replaying a step changes its logits"
     if not graphed.problem:
         return graphed, []
