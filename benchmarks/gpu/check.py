@@ -12,7 +12,19 @@ import tempfile
 import time
 from pathlib import Path
 
-PARTS = ["model", "memory", "learner", "decode", "gap", "recovery", "reward", "reward_lora", "ppo"]
+PARTS = [
+    "model",
+    "memory",
+    "learner",
+    "kernels",
+    "decode",
+    "graphs",
+    "gap",
+    "recovery",
+    "reward",
+    "reward_lora",
+    "ppo",
+]
 SECONDS_IN_ALL = 465
 SECONDS_KEPT_FOR_A_PART = 30
 

@@ -3,6 +3,7 @@
 Speeds are only reported.
 """
 
+import contextlib
 import functools
 import gc
 import itertools
@@ -15,7 +16,10 @@ from gpu.setting import Setting
 from tables import heading, show
 
 import counting
+import fake_graphs
 import tiny
+from decoding import assert_episodes_stay_right
+from gradients import gradient_of
 from headrace import Trainer
 from headrace.diagnose.probes import size
 from headrace.llm.model.learner_memory import ModelShapes, learner_bytes
@@ -24,6 +28,7 @@ from headrace.runtime.devices import free_memory
 
 ESTIMATE_TOLERANCE = 0.15
 LARGEST_GAP = 0.05
+LARGEST_GRADIENT_DISTANCE = 0.05
 LEAST_RISE = 0.15
 
 
@@ -137,6 +142,40 @@ def decode(setting):
     heading(f"Decoding: {count * 8} completions of {new} tokens", "", "Tokens/s")
     show("The built-in engine", f"{count * 8 * new / ours:,.0f}")
     show("transformers' generate", f"{count * 8 * new / theirs:,.0f}")
+    require(not engine.notes, " ".join(engine.notes))
+
+
+def kernels(setting):
+    """The fused head and variable-length attention, each against the plain path."""
+    count, prompt, new = (2, 32, 24) if setting.on_cpu else (4, 512, 256)
+    groups, results = setting.groups(count, 8, prompt, new), {}
+    heading("The learner's kernels", "", "Step, s", "Gradient's distance from the plain one's")
+    for name in ("neither", "fused head", "variable-length attention"):
+        with setting.with_only(name):
+            subject = setting.learner()
+            require(not subject.notes, " ".join(subject.notes))
+            seconds = setting.seconds(functools.partial(step, subject, groups, lr=0), repeats=1)
+            subject.accumulate_gradient()
+        results[name] = gradient_of(subject.model)
+        distance = float((results[name] - results["neither"]).norm() / results["neither"].norm())
+        show(name, f"{seconds:.3f}", f"{distance:.4f}")
+        require(distance < LARGEST_GRADIENT_DISTANCE, f"the gradient differs with the {name}")
+        del subject
+        release()
+
+
+def graphs(setting):
+    """Every kind of layer that decodes in a graph, through prefix reuse and preemption."""
+    heading("CUDA graphs, on tiny models in float32", "Model", "Completions checked", "Falls back")
+    for name in ("qwen3", "gemma2-softcap", "gpt-oss-sinks", "qwen3.5-hybrid"):
+        folder = tiny.save_model(name, setting.folder / name)
+        with fake_graphs.installed() if setting.on_cpu else contextlib.nullcontext():
+            engine = tiny.make_engine(folder, device=setting.device, kv_cache_memory_bytes=1 << 18)
+            ended = assert_episodes_stay_right(engine, tiny.load_model(folder, setting.device))
+        problem = " ".join(engine.notes) or engine.decoder.problem
+        show(name, len(ended), problem or "no")
+        # In float32, routing to experts may wait for the host.
+        require(not problem or name == "gpt-oss-sinks", f"{name} decodes without graphs")
 
 
 def gap(setting):

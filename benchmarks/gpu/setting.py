@@ -4,13 +4,17 @@ import contextlib
 import statistics
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers as tf
 
 import counting
+import fake_varlen
 import tiny
+from headrace.llm.learner import fused_head
 from headrace.llm.learner.learner import LLMLearner
+from headrace.llm.model import varlen_attention
 from headrace.llm.types import Completion
 
 
@@ -73,6 +77,19 @@ class Setting:
     def learner(self, **llm):
         config = self.config(**llm)
         return LLMLearner(config.llm, config.learner)
+
+    @contextlib.contextmanager
+    def with_only(self, kernel):
+        """Turn on just one of the learner's kernels. A CPU imitates flash attention."""
+        with contextlib.ExitStack() as stack:
+            is_fused = kernel == "fused head"
+            stack.enter_context(mock.patch.object(fused_head, "suits", return_value=is_fused))
+            if kernel != "variable-length attention":
+                off = mock.patch.object(varlen_attention, "is_usable", return_value=(False, []))
+                stack.enter_context(off)
+            elif self.on_cpu:
+                stack.enter_context(fake_varlen.installed())
+            yield
 
     def engine(self):
         return tiny.make_engine(self.model, stop=(), device=self.device, dtype=torch.bfloat16)

@@ -1,13 +1,27 @@
 """Headrace beside TRL on the same work. Run nothing else meanwhile; see docs/benchmarks.md."""
 
 import argparse
+import importlib
+import json
 import multiprocessing
+import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
-from runs import HERE, read_jsonl, run_headrace, run_trl
+import long_jobs
+from runs import (
+    COSTS,
+    HERE,
+    NOISE,
+    first_token_seconds,
+    matrix_seconds,
+    read_jsonl,
+    run_headrace,
+    run_trl,
+    show_pair,
+)
 from sft import PEER_SETTINGS
 from sft import compare as compare_sft
 from tables import heading, show
@@ -18,18 +32,16 @@ from headrace.posix import prefer_huge_pages
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def call_models(name, *arguments):
-    if name in ("native_speed", "sft_matrix_seconds"):
-        prefer_huge_pages()  # as `headrace train` does
-    import models
-
-    return getattr(models, name)(*arguments)
+def _call(name, *arguments):
+    prefer_huge_pages()  # as `headrace train` does
+    module, _, function = name.rpartition(".")
+    return getattr(importlib.import_module(module or "models"), function)(*arguments)
 
 
 def in_new_process(name, *arguments):
-    """Call a function of `models.py`."""
+    """Call `module.function`, or a function of `models.py`."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(call_models, name, *arguments).result()
+        return process.submit(_call, name, *arguments).result()
 
 
 def side_by_side(work, options, name, seed, model, reward, *overrides):
@@ -39,46 +51,67 @@ def side_by_side(work, options, name, seed, model, reward, *overrides):
     groups = sorted(read_jsonl(out / "groups.jsonl"), key=lambda group: group["step"])
     train = sums("train")
     rows = [train[group["row"]] for group in groups]
-    return ours, run_trl(work / f"trl-{name}-{seed}", options.peer, model, rows, reward, seed)
-
-
-def costs(run):
-    return round(run.step_seconds), round(run.total_seconds), run.peak_gb, fmean(run.lengths)
-
-
-def show_speed_up(pairs):
-    def speed_up(field):
-        ours, theirs = (
-            sum(getattr(run, field) for run in side) for side in zip(*pairs, strict=True)
-        )
-        return theirs / ours
-
-    steps, total = speed_up("step_seconds"), speed_up("total_seconds")
-    print(f"\nHeadrace takes the steps {steps:.1f}x as fast, and the whole command {total:.1f}x.")
-
-
-COSTS = "steps, s", "command, s", "peak GB", "mean length"
+    return ours, run_trl(work / f"trl-{name}-{seed}", options.peer, model, rows, reward, seed=seed)
 
 
 def arithmetic(work, options):
     learning = "reward, last 10 steps", "held-out accuracy"
-    heading("20 steps of `arithmetic`", "seed", "trainer", *COSTS, *learning)
-    pairs = []
+    heading("20 steps of `arithmetic`", "seed", "trainer", *COSTS, *learning, "products alone, s")
+    ratios = []
     for seed in options.seeds:
-        pairs.append(side_by_side(work, options, "sums", seed, MODEL, "last_number"))
-        for name, run in zip(["Headrace", "TRL"], pairs[-1], strict=True):
+        ours, theirs = side_by_side(work, options, "sums", seed, MODEL, "last_number")
+        limit = round(matrix_seconds(ours, in_new_process, MODEL))
+        for name, run, least in [("Headrace", ours, limit), ("TRL", theirs, "")]:
             accuracy = in_new_process("held_out_accuracy", run.model)
-            show(seed, name, *costs(run), fmean(run.rewards[-10:]), accuracy)
-    show_speed_up(pairs)
+            show(seed, name, *run.costs, fmean(run.rewards[-10:]), accuracy, least)
+        ratios.append(theirs.step_seconds / ours.step_seconds)
+    print(f"\nHeadrace takes the steps {median(ratios):.1f}x as fast, as the median of the seeds.")
 
 
 def fixed(work, options):
-    heading("10 steps in which every group has a gradient and 32 tokens", "trainer", *COSTS)
-    reward = f"llm.reward={HERE}/rewards.py:noise"
-    pair = side_by_side(work, options, "fixed", 0, work / "endless", "noise", "steps=10", reward)
-    for name, run in zip(["Headrace", "TRL"], pair, strict=True):
-        show(name, *costs(run))
-    show_speed_up([pair])
+    title, model = "10 steps in which every group has a gradient and 32 tokens", work / "endless"
+    pair = side_by_side(work, options, "fixed", 0, model, "noise", "steps=10", NOISE)
+    show_pair(title, *pair, in_new_process, model)
+
+
+def gsm8k(work, options):
+    long_jobs.gsm8k(work, options, in_new_process)
+
+
+def tools(work, options):
+    long_jobs.tools(work, options, in_new_process)
+
+
+def turns(work, options):
+    long_jobs.turns(work, options, in_new_process)
+
+
+def hybrid(work, options):
+    columns = "model", "parameters, M", "generation, s", "training, s", "logprob gap"
+    heading("Random models: 4 groups of 8, with 50 + 64 tokens", *columns)
+    for family in ("qwen3", "qwen3_5"):
+        folder = in_new_process("save_random", family, work / "original", work / family)
+        size, *seconds, gap = in_new_process("engines.generation_and_training_seconds", folder)
+        show(family, size / 1e6, *seconds, f"{gap:.0e}")
+
+
+def capacity(work, options):
+    columns = "lengths", "at once", "if each reserved its longest", "tokens computed again"
+    heading("Completions of 50 to 4,000 tokens in a cache of 64,000", *columns)
+    for spread in ("uniform", "log-uniform"):
+        running, repeated = in_new_process("engines.requests_at_once", spread)
+        show(spread, running, 64_000 // 4002, f"{repeated:.0%}")
+
+
+def start(work, options):
+    heading("From the command to the first token of `arithmetic`", "source", "median of 5, s")
+    sources = {"this": None} | ({str(options.before): options.before} if options.before else {})
+    times = {name: [] for name in sources}
+    for number in range(5):
+        for at, (name, source) in enumerate(sources.items()):
+            times[name].append(first_token_seconds(work / f"start-{at}-{number}", source))
+    for name, seconds in times.items():
+        show(name, median(seconds))
 
 
 def latency(work, options):
@@ -93,20 +126,25 @@ def latency(work, options):
             "rollout.reward_processes=32",
             f"rollout.max_staleness={staleness}",
         )
-        show(staleness, *costs(run))
+        show(staleness, *run.costs)
         runs.append(run)
     print(f"\nmax_staleness=4 is {runs[0].step_seconds / runs[1].step_seconds:.1f}x as fast as 0.")
 
 
 def decode(work, options):
-    columns = "native", "native, decode steps alone", "transformers' continuous batching"
-    heading("Tokens/s: 50-token prompts, 64 new tokens", "requests", *columns)
-    for count in (32, 64):
-        speeds = (
-            *in_new_process("native_speed", MODEL, count),
-            in_new_process("transformers_speed", MODEL, count),
-        )
-        show(count, *map(round, speeds))
+    """Run both engines in the vLLM environment, so that only the engine differs."""
+    model, counts = work / "endless", (32, 64)
+    heading("Tokens/s: 50-token prompts, 64 new tokens", "engine", "requests", "all", "decoding")
+    for engine in ("native", "vllm"):
+        command = [options.vllm, HERE / "engines.py", engine, model, *map(str, counts)]
+        printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        for count, speeds in zip(counts, json.loads(printed.splitlines()[-1]), strict=True):
+            show(engine, count, *map(round, speeds))
+    for count in counts:
+        speed = in_new_process("engines.transformers_speed", model, count)
+        show("transformers' continuous batching", count, round(speed), "")
+        limit = 1 / in_new_process("matrix_seconds", model, 0, 1, count)
+        show("matrix products alone", count, "", round(limit))
 
 
 def engines(work, options):
@@ -114,14 +152,14 @@ def engines(work, options):
     speeds = "tokens/s while generating", "tokens/s overall"
     heading("8 synchronous steps of 32 completions, 32 tokens each", "engine", *speeds, *COSTS)
     for engine in ("native", "vllm"):
-        out, reward = work / f"engine-{engine}", f"llm.reward={HERE}/rewards.py:noise"
-        settings = f"llm.model={work / 'endless'}", "steps=8", "rollout.max_staleness=0", reward
+        out = work / f"engine-{engine}"
+        settings = f"llm.model={work / 'endless'}", "steps=8", "rollout.max_staleness=0", NOISE
         run = run_headrace(out, *settings, f"llm.engine={engine}", python=options.vllm)
         tokens = 32 * sum(run.lengths)
         waited = sum(
             m["timing/wait_for_generation_buffer"] for m in read_jsonl(out / "metrics.jsonl")
         )
-        show(engine, round(tokens / waited), round(tokens / run.step_seconds), *costs(run))
+        show(engine, round(tokens / waited), round(tokens / run.step_seconds), *run.costs)
 
 
 def sft(work, options):
@@ -132,18 +170,23 @@ def sft(work, options):
 
 
 def main():
-    cases = {case.__name__: case for case in (arithmetic, fixed, latency, decode, engines, sft)}
+    beside_a_peer = arithmetic, fixed, gsm8k, tools, decode, engines, sft
+    cases = {x.__name__: x for x in (*beside_a_peer, turns, hybrid, capacity, latency, start)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", required=True, help="a Python that has TRL")
     parser.add_argument("--vllm", required=True, help="a Python that has vLLM and Headrace")
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's training rows, as JSONL")
+    parser.add_argument("--long-steps", type=int, default=1, help="for gsm8k and tools")
+    parser.add_argument("--long-groups", type=int, default=4, help="in each of those steps")
+    parser.add_argument("--before", type=Path, help="for start: the src of another checkout")
     parser.add_argument("--sft-steps", type=int, default=6)
     parser.add_argument("--sft-settings", nargs="+", choices=PEER_SETTINGS)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="headrace-bench-") as folder:
         in_new_process("save_endless", MODEL, Path(folder, "endless"))  # also downloads the model
+        in_new_process("save_original", MODEL, Path(folder, "original"))
         for name in options.cases:
             cases[name](Path(folder), options)
 

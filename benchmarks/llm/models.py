@@ -1,23 +1,20 @@
 """The benchmark steps that load a model. Each runs in a new process, to start from clean memory."""
 
 import random
-import time
+import timeit
 
+import shop
 import torch
 import transformers
 from safetensors.torch import load_file
 
 from headrace import Config
-from headrace.config.llm import EngineArgs
 from headrace.llm.data.generated import sums
-from headrace.llm.engines.native.engine import NativeEngine
-from headrace.llm.engines.protocol import StopConditions
 from headrace.llm.model.loading import ModelSource
 from headrace.llm.rewards.builtin import BUILTINS
-from headrace.llm.types import Request
 from headrace.workloads import workload_of
 
-PROMPT_TOKENS, NEW_TOKENS = 50, 64
+TOOL_STEPS = 16
 CPU = torch.device("cpu")
 
 
@@ -48,42 +45,89 @@ def held_out_accuracy(folder):
     return sum(scores) / len(scores)
 
 
-def prompts(count):
-    """Return random prompts, which share no prefix."""
-    rng = random.Random(count)
-    return [[rng.randrange(100, 40_000) for _ in range(PROMPT_TOKENS)] for _ in range(count)]
-
-
-def native_speed(name, count):
-    """Return tokens per second, with prefill included and for the decode steps alone."""
+def save_original(name, folder):
     source = ModelSource(name)
-    engine = NativeEngine(
-        lambda: source.model(torch.float32, CPU), StopConditions(frozenset()), EngineArgs()
-    )
-    for number, prompt in enumerate(prompts(count)):
-        engine.submit(number, Request(prompt, 1, NEW_TOKENS, 1.0, (number,)))
-    began = time.perf_counter()
-    ended = engine.step()
-    prefilled = time.perf_counter()
-    while engine.busy:
-        ended += engine.step()
-    now = time.perf_counter()
-    tokens = sum(len(completion.tokens) for _, _, completion in ended)
-    return tokens / (now - began), (tokens - count) / (now - prefilled)
+    source.model(torch.float32, CPU).save_pretrained(folder)
+    source.tokenizer().save_pretrained(folder)
 
 
-def transformers_speed(name, count):
-    model = ModelSource(name).model(torch.float32, CPU)
-    sampling = transformers.GenerationConfig(
-        max_new_tokens=NEW_TOKENS, do_sample=True, top_k=0, eos_token_id=-1
-    )
-    batching = transformers.ContinuousBatchingConfig(
-        max_memory_percent=0.1, max_batch_tokens=512, return_logprobs=True
-    )
-    began = time.perf_counter()
-    results = model.generate_batch(prompts(count), sampling, batching, warmup=False)
-    tokens = sum(len(result.generated_tokens) for result in results.values())
-    return tokens / (time.perf_counter() - began)
+def save_random(family, original, folder):
+    """Save a random model with half the width and half the depth of Qwen3.5-0.8B."""
+    tokenizer = ModelSource(str(original)).tokenizer()
+    shape = {"vocab_size": len(tokenizer), "hidden_size": 512, "num_hidden_layers": 12}
+    shape |= {"tie_word_embeddings": True, "eos_token_id": tokenizer.eos_token_id}
+    if family == "qwen3":  # whose wider feed-forward blocks make up for its smaller attention
+        heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 128}
+        config = transformers.Qwen3Config(**shape, **heads, intermediate_size=2432)
+    else:
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256}
+        heads |= {"linear_num_key_heads": 8, "linear_num_value_heads": 8}
+        config = transformers.Qwen3_5TextConfig(**shape, **heads, intermediate_size=1792)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def save_tool_caller(original, template, folder):
+    """Teach the model to call a tool in every turn, so that both trainers run whole episodes."""
+    source, rng = ModelSource(str(original)), random.Random(0)
+    model, tokenizer = source.model(torch.float32, CPU), source.tokenizer()
+    tokenizer.chat_template = template
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4, fused=True)
+
+    def encoded(chat, **options):
+        return tokenizer.apply_chat_template(chat, tools=shop.TOOLS, **options)["input_ids"]
+
+    for step in range(TOOL_STEPS):
+        chat, spans = [{"role": "system", "content": shop.SYSTEM}], []
+        chat.append({"role": "user", "content": f"Where is my order {rng.randrange(100)}?"})
+        for _ in range(8):
+            start, order = len(encoded(chat, add_generation_prompt=True)), rng.randrange(10, 100)
+            call = {"name": "order_status", "arguments": {"order": order}}
+            chat.append({"role": "assistant", "content": "", "tool_calls": [{"function": call}]})
+            spans += range(start, len(encoded(chat)) - 1)
+            chat.append({"role": "tool", "content": shop.order_status(order)})
+        ids, trained = torch.tensor(encoded(chat)), torch.tensor(spans)
+        logits = model(ids[None], logits_to_keep=trained - 1, use_cache=False).logits[0]
+        torch.nn.functional.cross_entropy(logits, ids[trained]).backward()
+        optimizer.param_groups[0]["lr"] = 2e-4 * (1 - step / TOOL_STEPS)
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def few_shot_prefix(folder, problems, tokens):
+    tokenizer = ModelSource(str(folder)).tokenizer()
+    text = "\n\n".join(f"Q: {row['question']}\nA: {row['answer']}" for row in problems[:20])
+    return tokenizer.decode(tokenizer.encode(text)[:tokens])
+
+
+@torch.no_grad()
+def matrix_seconds(folder, computed, sampled, rows):
+    """Time the linear layers' products alone, on one core, and divide by the number of cores.
+
+    The learner makes three for each token that it computes, and uses the head only for sampled
+    ones. The engine decodes `rows` tokens at a time, and prefills the other tokens once.
+    """
+    model = ModelSource(str(folder)).model(torch.float32, CPU)
+    *body, head = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear)]
+    cores = torch.get_num_threads()
+    torch.set_num_threads(1)
+
+    def a_token(weights, count):
+        inputs = {weight.shape[1]: torch.randn(count, weight.shape[1]) for weight in weights}
+
+        def multiply():
+            for weight in weights:
+                inputs[weight.shape[1]] @ weight.T
+
+        return min(timeit.repeat(multiply, number=1, repeat=3)) / count
+
+    trained = min(computed, sampled)
+    seconds = (4 * computed - trained) * a_token(body, 512) + 3 * trained * a_token([head], 128)
+    return (seconds + sampled * a_token([*body, head], rows)) / cores
 
 
 def sft_learner(settings, *overrides):

@@ -6,7 +6,9 @@ import sys
 import time
 import zlib
 from pathlib import Path
+from statistics import fmean
 
+import shop
 import torch
 from datasets import Dataset
 from transformers import TrainerCallback
@@ -34,24 +36,33 @@ class Stopwatch(TrainerCallback):
         self.seconds = time.perf_counter() - self.began
 
 
-def main(model, data, reward, steps, seed, out):
+def main(
+    model, data, reward, out, *, steps, groups, seed=0, tokens=32, turns=1, rows_at_once=32, lr=2e-5
+):
+    """With several `turns`, the model has the tools of `shop.py`, and `tokens` covers them all."""
     rows = [json.loads(line) for line in Path(data).read_text().splitlines()]
-    rows = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
+    for row in rows:
+        if isinstance(row["prompt"], str):
+            row["prompt"] = [{"role": "user", "content": row["prompt"]}]
     settings = GRPOConfig(
         output_dir=out,
-        seed=int(seed),
+        seed=seed,
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=False,
         model_init_kwargs={"dtype": torch.float32},
         shuffle_dataset=False,
-        per_device_train_batch_size=32,
+        per_device_train_batch_size=rows_at_once,
+        gradient_accumulation_steps=8 * groups // rows_at_once,
         num_generations=8,
-        max_completion_length=32,
-        learning_rate=2e-5,
+        max_completion_length=tokens,
+        max_tool_calling_iterations=turns - 1,
+        # As in Headrace, one turn that rambles on must not hold up the whole batch for long.
+        generation_kwargs={"max_new_tokens": 32} if turns > 1 else None,
+        learning_rate=lr,
         lr_scheduler_type="constant",
-        max_steps=int(steps),
-        save_steps=int(steps),
+        max_steps=steps,
+        save_steps=steps,
         logging_steps=1,
         report_to="none",
         disable_tqdm=True,
@@ -63,6 +74,7 @@ def main(model, data, reward, steps, seed, out):
         settings,
         train_dataset=Dataset.from_list(rows),
         callbacks=[stopwatch],
+        tools=shop.TOOLS if turns > 1 else None,
     )
     trainer.train()
     logs = [line for line in trainer.state.log_history if "reward" in line]
@@ -70,9 +82,10 @@ def main(model, data, reward, steps, seed, out):
         "step_seconds": stopwatch.seconds,
         "rewards": [line["reward"] for line in logs],
         "lengths": [line["completions/mean_length"] for line in logs],
+        "turns": 1 + fmean(line.get("tools/call_frequency", 0) for line in logs),
     }
     Path(out, "result.json").write_text(json.dumps(result))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[1:-1], **json.loads(sys.argv[-1]))

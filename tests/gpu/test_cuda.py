@@ -25,14 +25,16 @@ def cuda():
 def test_greedy_output_equals_transformers(model_folder, architecture):
     engine = tiny.make_engine(model_folder(architecture), device="cuda")
     model = tiny.load_model(model_folder(architecture), "cuda")
-    assert bool(engine.notes) == (architecture in tiny.PLAIN), engine.notes
+    assert ("a sequence at a time" in " ".join(engine.notes)) == (architecture in tiny.PLAIN)
     results = tiny.generate(engine, [Request(prompt, 1, 16, 0, (0,)) for prompt in PROMPTS])
     for prompt, (completion,) in zip(PROMPTS, results, strict=True):
         assert completion.tokens == tiny.greedy(model, prompt, 16)
 
 
 @pytest.mark.parametrize("budget", [2048, 256, 1], ids=["packed", "shared prefix", "lone"])
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "mistral-sliding"])
+@pytest.mark.parametrize(
+    "architecture", ["llama", "qwen3", "gpt2", "mistral-sliding", "gpt-oss-sinks", "qwen3.5-hybrid"]
+)
 def test_the_gradient_equals_the_cpus(model_folder, data, architecture, budget):
     folder = model_folder(architecture)
     requests = [Request(prompt, 40, 40, 1.0, (0,)) for prompt in PROMPTS]

@@ -2,8 +2,8 @@
 
 import random
 
-import pytest
 import torch
+from torch.testing import assert_close
 
 import tiny
 from headrace.llm.engines.native.decoder import BatchedDecoder
@@ -53,7 +53,7 @@ def assert_logprobs_stay_right(model_folder, architecture):
     for number, _, completion in ended:
         asked, tokens = requests[number], completion.tokens
         expected = tiny.naive_logprobs(model, asked.prompt, tokens, asked.temperature)
-        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+        assert_close(completion.logprobs, expected.tolist(), atol=1e-3, rtol=0)
         assert not {2, 3, 4} & set(tokens[:-1])
         assert completion.finish_reason == ("stop" if tokens[-1] in (2, 3, 4) else "length")
         assert completion.finish_reason == "stop" or len(tokens) == asked.max_new_tokens
@@ -87,5 +87,5 @@ def assert_episodes_stay_right(engine, model, seed=0, longest_turn=12):
     assert len(ended) > 20
     for one, completion in ended:
         expected = tiny.naive_logprobs(model, one.prompt, completion.tokens, one.temperature)
-        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+        assert_close(completion.logprobs, expected.tolist(), atol=1e-3, rtol=0)
     return ended

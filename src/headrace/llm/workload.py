@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from headrace.analysis.answers import Answer
+from headrace.analysis.learning.history import CPU_BFLOAT16
 from headrace.checkpoint.manifest import Checkpoint
 from headrace.checks.check import Check, Checklist
 from headrace.config import Config
@@ -265,6 +266,7 @@ class LLMWorkload:
 
     def speed(self, groups: Sequence[Group], seconds: float) -> Metrics:
         found = {"speed/tokens_per_s": sum(t.length for g in groups for t in g.payload) / seconds}
+        found |= {CPU_BFLOAT16: 1} if "dtype" in self._resolved else {}
         return found | (metrics.cache_metrics(groups) if self.trains_on_samples else {})
 
     def summarise_eval(self, groups: Sequence[Group]) -> Metrics:

@@ -14,6 +14,7 @@ from headrace.telemetry.jsonl import is_number
 REWARD, SPREAD, CORRECT = "reward/mean", "reward/std", "reward/correct"
 ENTROPY, TRUNCATION = "policy/entropy", "completion/truncation_rate"
 LENGTH, GRADIENT = "completion/length_mean", "policy/grad_norm"
+CPU_BFLOAT16 = "speed/cpu_bfloat16"
 # These are derived. The logprob gap is split by whether a step had any stale group.
 WITH_GRADIENT, GROUPS, FRESH_GAP, STALE_GAP = "with gradient", "groups", "fresh gap", "stale gap"
 

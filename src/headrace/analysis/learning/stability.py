@@ -5,6 +5,7 @@ from statistics import fmean
 
 from headrace.analysis.learning.finding import Finding
 from headrace.analysis.learning.history import (
+    CPU_BFLOAT16,
     ENTROPY,
     FRESH_GAP,
     REWARD,
@@ -115,7 +116,9 @@ def sampler_mismatch(run: RunRecords) -> Finding | None:
     gaps = run.series(FRESH_GAP)
     on_gpu = any(run.setting(f"{role}.gpus_per_worker", 0) for role in ("rollout", "learner"))
     dtype = run.setting("llm.dtype", "float32")
-    is_half = dtype == "bfloat16" or (dtype == "auto" and on_gpu)
+    is_half = dtype == "bfloat16" or (
+        dtype == "auto" and (on_gpu or CPU_BFLOAT16 in run.history.latest)
+    )
     limit = _HALF_PRECISION_GAP if is_half else _FLOAT32_GAP
     gap = max((g for g in (gaps.mean(run.whole), gaps.mean(run.late)) if g > limit), default=None)
     if gap is None:

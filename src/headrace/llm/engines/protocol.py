@@ -45,6 +45,9 @@ class Engine(Protocol):
     def load_weights(self, weights: Weights) -> None:
         """Load and verify weights, and use them from the next token on. Wakes a sleeping engine."""
 
+    def clear_cache(self) -> None:
+        """Let go of the prefixes that it has kept, if that is cheap. Never called when busy."""
+
     def sleep(self) -> None:
         """Free as much memory as possible until the next `load_weights`. Never called when busy."""
 

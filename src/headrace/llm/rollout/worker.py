@@ -94,6 +94,9 @@ class LLMRolloutWorker:
         return bool(self._open or self._finished)
 
     def submit(self, tasks: dict[int, Task]) -> None:
+        if not (self._open or self.engine.busy):
+            # Or a step's rounding would depend on whether an evaluation had come before it.
+            self.engine.clear_cache()
         self._queued |= {group_id: task.payload for group_id, task in tasks.items()}
         self._open_queued()
         self._loop.poll()  # vLLM generates between calls to `advance`, so it gets the prompts now

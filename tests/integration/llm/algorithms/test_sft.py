@@ -52,10 +52,13 @@ def test_the_loss_and_the_gradient_are_those_of_the_assistants_tokens(sft, model
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("system", "passes"), [("Add.", 4), ("Add them. " * 15, 1)])
+@pytest.mark.parametrize(
+    ("system", "passes"), [("Add.", 4), ("Add them. " * 8, 1), ("Add them. " * 15, 9)]
+)
 def test_a_cpu_takes_small_micro_batches_unless_the_rows_share_much(
     sft, monkeypatch, system, passes
 ):
+    """A system prompt that is long enough gets a pass of its own, and so is not repeated."""
     monkeypatch.setattr("headrace.llm.learner.learner.compute_cores", lambda: 2)
     monkeypatch.setattr("headrace.llm.learner.onednn.is_faster", lambda *_: False)
     rows = [{"prompt": str(n), "completion": str(n) * 90} for n in range(8)]

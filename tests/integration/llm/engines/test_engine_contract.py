@@ -118,6 +118,18 @@ def test_every_update_reaches_the_tied_head_and_leaves_no_stale_prefix(pair, fol
             assert pair.gap(completion, folder).max() < 1e-3
 
 
+def test_a_later_turn_finds_its_history_in_the_cache_until_the_weights_change(pair):
+    def turn(prompt):
+        return tiny.generate(pair.engine, [Request(prompt, 1, 20, TEMPERATURE, (0,))])[0][0]
+
+    first = turn(history := [*range(39, 2, -1)] * 7)  # vLLM caches whole blocks, of 128 here
+    history += first.tokens
+    assert first.cached_tokens == 0
+    assert len(history) - 128 <= turn([*history, 5, 6]).cached_tokens < len(history)
+    pair.engine.load_weights(pair.next_weights())
+    assert turn([*history, 5, 6]).cached_tokens == 0
+
+
 def test_an_update_during_generation_marks_each_tokens_version(pair, folder):
     engine, old, before = pair.engine, pair.version, pair.reference(folder)
     weights = pair.next_weights()

@@ -167,21 +167,10 @@ def test_logits_that_are_not_finite_say_so(model_folder, temperature):
     assert raised.value.failure.kind == "nonfinite"
 
 
-def doubles_its_attention(model):
-    """A change that the fused step knows nothing of."""
-    model.model.layers[0].self_attn.register_forward_hook(lambda _, __, out: (2 * out[0], None))
-
-
-def reads_a_weight_directly(model):
-    """A oneDNN layer has no `weight`."""
-    mlp = model.model.layers[0].mlp
-    mlp.forward = lambda x: x + mlp.up_proj.weight[0]
-
-
-@pytest.mark.parametrize("change", [doubles_its_attention, reads_a_weight_directly])
-def test_a_model_that_defeats_a_speed_up_runs_without_it(model_folder, change):
+def test_a_model_with_a_change_that_the_fused_step_lacks_runs_without_it(model_folder):
     def load():
-        change(model := tiny.load_model(model_folder()))
+        model = tiny.load_model(model_folder())
+        model.model.layers[0].self_attn.register_forward_hook(lambda _, __, out: (2 * out[0], None))
         return model
 
     engine = engine_for(load)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.llm.engines.native.paged_attention import Piece, Plan
+from headrace.llm.engines.native.paged_attention import BucketPlan, Piece
 from headrace.llm.engines.native.rows import Chunk, Row
 from headrace.llm.engines.native.storage import SavedState, Storage
 from headrace.llm.model.attention import Attention, Options, run_body
@@ -135,7 +135,7 @@ class _StepAttention(Attention):
         self._longest = max(len(piece.slots) for piece in pieces)
         written = np.concatenate([piece.slots[-piece.size :] for piece in pieces])
         self._written = torch.from_numpy(written).to(device)
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, BucketPlan] = {}
         self.new_states: list[SavedState] = [{} for _ in states]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
@@ -143,7 +143,7 @@ class _StepAttention(Attention):
         window = options.window if options.window and options.window < self._longest else None
         q = q[0].transpose(0, 1)
         if (kind := (window, q.shape, stored.shape)) not in self._plans:
-            self._plans[kind] = Plan(self._pieces, window, q, stored)
+            self._plans[kind] = BucketPlan(self._pieces, window, q, stored)
         return self._plans[kind].attend(q, stored, options)[None]
 
     def recur(self, layer: DeltaNet, inputs: Inputs) -> Tensor:

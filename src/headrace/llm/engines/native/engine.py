@@ -14,7 +14,7 @@ from headrace.config.llm import NATIVE_MAX_NUM_SEQS, EngineArgs
 from headrace.errors import InputError
 from headrace.llm.engines.native import fused_llama, graphs, onednn
 from headrace.llm.engines.native.decoder import BatchedDecoder
-from headrace.llm.engines.native.rows import Decoder, Row, Sample
+from headrace.llm.engines.native.rows import Decoder, OpenSample, Row
 from headrace.llm.engines.native.sampling import TokenSampler, require_finite
 from headrace.llm.engines.native.scheduler import Scheduler
 from headrace.llm.engines.native.unbatched import UnbatchedDecoder
@@ -79,7 +79,7 @@ class NativeEngine:
                 "or lower llm.max_new_tokens"
             )
         samples = [
-            Sample(index, np.random.default_rng([*request.seed, index]))
+            OpenSample(index, np.random.default_rng([*request.seed, index]))
             for index in range(request.samples)
         ]
         for start in range(0, len(samples), self.max_sequences):
@@ -97,6 +97,9 @@ class NativeEngine:
         self._scheduler.forget()
         self._weights.load(weights)
         self._version = weights.version
+
+    def clear_cache(self) -> None:
+        self._scheduler.forget()
 
     def sleep(self) -> None:
         """Free the KV cache. The weights stay on the device, since they are the smaller part."""

@@ -44,7 +44,7 @@ class Piece(NamedTuple):
     """The slots of the sequence, up to and including these tokens."""
 
 
-class Plan:
+class BucketPlan:
     """The buckets of one step, for the layers with one window and one shape of cache."""
 
     def __init__(

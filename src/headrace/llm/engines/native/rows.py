@@ -13,7 +13,7 @@ from headrace.llm.types import Completion, Request
 
 
 @dataclass
-class Sample:
+class OpenSample:
     """One of a request's completions, with its own source of random numbers."""
 
     index: int
@@ -27,7 +27,7 @@ class Row:
 
     request_id: int
     request: Request
-    samples: list[Sample]
+    samples: list[OpenSample]
     tokens: list[int]
     """The prompt, and then what has been sampled."""
     slots: Ints = field(default_factory=lambda: NO_SLOTS)

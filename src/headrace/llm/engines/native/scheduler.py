@@ -19,7 +19,7 @@ from headrace.llm.engines.native.cache import (
     key_of,
     shared_tokens,
 )
-from headrace.llm.engines.native.rows import Chunk, Decoder, Row, Sample
+from headrace.llm.engines.native.rows import Chunk, Decoder, OpenSample, Row
 
 # A prompt waits a step for another's prefill if that saves it this many tokens.
 _WORTH_WAITING = 16
@@ -105,7 +105,7 @@ class Scheduler:
             state = self._decoder.saved_state(row) if is_fork else None
             self.cache.add(key, slots, state, is_fork=is_fork)
 
-    def sampled(self, outcomes: dict[Row, list[list[Sample]]]) -> None:
+    def sampled(self, outcomes: dict[Row, list[list[OpenSample]]]) -> None:
         """Fork each of these rows into its groups of unfinished samples."""
         running = []
         for row in self.running:

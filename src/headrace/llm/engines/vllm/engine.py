@@ -125,6 +125,9 @@ class VllmEngine:
             clear = not self._llm.keep_kv_cache
             self.wait(self.async_llm.pause_generation(mode="keep", clear_cache=clear))
 
+    def clear_cache(self) -> None:
+        """Do nothing, since vLLM's cache has a fixed size."""
+
     def sleep(self) -> None:
         if self._can_sleep and not self._asleep:
             # Level 1 keeps the weights on the host, in case the next step does not change them.

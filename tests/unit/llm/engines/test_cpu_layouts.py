@@ -1,0 +1,47 @@
+"""The built-in engine's linear layers for each kind of CPU, whichever kind runs the test."""
+
+import pytest
+import torch
+
+import tiny
+from decoding import PROMPTS, request, weights_of
+from headrace.config.llm import EngineArgs
+from headrace.llm.engines.native import onednn
+from headrace.llm.engines.native.engine import NativeEngine
+from headrace.llm.engines.protocol import StopConditions
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("is_blocked", [False, True])
+@pytest.mark.usefixtures("two_threads")
+def test_every_batch_size_has_the_new_weights(model_folder, monkeypatch, is_blocked):
+    monkeypatch.setattr(onednn, "_has_blocked_layout", lambda: is_blocked)
+    monkeypatch.setattr(onednn, "_SMALL_WEIGHT", 0)
+    engine = tiny.make_engine(model_folder("qwen2"), stop=())
+    engine.load_weights(weights_of(newer := tiny.perturbed(model_folder("qwen2")), 1))
+    for rows in (3, 27, 32):
+        asked = [request([*PROMPTS[0], 3 + row], 1, 3) for row in range(rows)]
+        for one, (completion,) in zip(asked, tiny.generate(engine, asked), strict=True):
+            expected = tiny.naive_logprobs(newer, one.prompt, completion.tokens, 1)
+            assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_a_model_that_reads_a_weight_directly_keeps_its_plain_layers(model_folder, monkeypatch):
+    def load():
+        model = tiny.load_model(model_folder())
+        mlp = model.model.layers[0].mlp
+        mlp.forward = lambda x: x + mlp.up_proj.weight[0]
+        return model
+
+    monkeypatch.setattr(onednn, "_has_blocked_layout", lambda: True)
+    engine = NativeEngine(load, StopConditions(frozenset()), EngineArgs())
+    ((completion,),) = tiny.generate(engine, [request(samples=1)])
+    expected = tiny.naive_logprobs(load(), PROMPTS[0], completion.tokens, 1)
+    assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
