@@ -107,7 +107,7 @@ def requests_at_once(spread):
         "log-uniform": lambda: round(math.exp(rng.uniform(*map(math.log, (SHORTEST, LONGEST))))),
     }[spread]
     with tempfile.TemporaryDirectory() as folder:
-        size = tiny.make_engine(tiny.save_model("long-llama", folder)).decoder.bytes_per_token
+        size = tiny.make_engine(tiny.save_model("least-llama", folder)).decoder.bytes_per_token
         model, computed = tiny.load_model(folder), []
     args = EngineArgs(kv_cache_memory_bytes=CACHED_TOKENS * size)
     engine = NativeEngine(lambda: model, EndsAt(), args)

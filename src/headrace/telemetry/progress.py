@@ -97,7 +97,7 @@ class Progress:
             self._label(self._done),
             *(["no episode yet"] if has_no_episode else results),
             f"{seconds:5.{1 if seconds >= 1 else 2}f} s",
-            *(f"{value:4.0f} {_unit(name)}" for name, value in metrics.items() if "speed/" in name),
+            *(f"{value:4.0f} {_unit(name)}" for name, value in metrics.items() if _is_speed(name)),
             f"buffer {depth:.0f}/{metrics['async/gen_buffer_maxsize']:.0f}",
             f"{_duration(self._seconds_left())} left",
         ]
@@ -152,6 +152,10 @@ def estimate(metrics: Metrics, name: str) -> str:
         return f"{metrics[name]:{style}}"
     value, low, high = (format(metrics[name + end], style) for end in ("", "_low", "_high"))
     return f"{value} (95%: {low} to {high})"
+
+
+def _is_speed(metric: str) -> bool:
+    return metric.startswith("speed/") and metric.endswith("_per_s")
 
 
 def _unit(metric: str) -> str:

@@ -2,7 +2,6 @@
 
 import pytest
 
-import tiny
 from headrace import Config, Trainer
 from headrace.llm.model import cpu_kernels
 
@@ -34,7 +33,7 @@ def test_a_run_keeps_the_precision_that_was_faster_at_its_start(
             metrics = trainer.step()
         assert is_rounded(metrics) == ("speed/cpu_bfloat16" in metrics) == (before == 2)
     assert metrics["step"] == 2
-    assert ("bfloat16" in " ".join(tiny.incidents(tmp_path, "start"))) == (before == 2)
+    assert ("computes in bfloat16" in (tmp_path / "events.jsonl").read_text()) == (before == 2)
 
 
 def test_float32_can_be_asked_for(config, tmp_path, cpu_with):

@@ -35,7 +35,7 @@ class BatchedDecoder:
         with torch.inference_mode():  # one token makes every layer create its storage
             self.storage.resize(2, 1)
             self.forward([probe_row([0], 1)], [])
-            slots = sum(layer[0].nbytes for layer in self.storage.keys_and_values)
+            slots = sum(x[:, 0].nbytes for layer in self.storage.layers for x in layer)
             self.bytes_per_token = max(slots, 1)
             self.bytes_per_state = self.storage.nbytes - 2 * slots
             self.storage.resize(0, 0)
@@ -142,7 +142,7 @@ class _StepAttention(Attention):
         stored = self._storage.write(layer, self._written, k, v)
         window = options.window if options.window and options.window < self._longest else None
         q = q[0].transpose(0, 1)
-        if (kind := (window, q.shape, stored.shape)) not in self._plans:
+        if (kind := (window, q.shape, stored.keys.shape)) not in self._plans:
             self._plans[kind] = BucketPlan(self._pieces, window, q, stored)
         return self._plans[kind].attend(q, stored, options)[None]
 

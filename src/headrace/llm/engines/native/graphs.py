@@ -162,7 +162,7 @@ class _FixedAttention(Attention):
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         stored = self._storage.write(layer, self._written, k, v)
-        if (kind := (options.window, stored.stride(0))) not in self._buckets:
+        if (kind := (options.window, stored.slot_size)) not in self._buckets:
             self._buckets[kind] = self._plan(*kind)
         buckets = self._buckets[kind]
         each = zip(buckets, q[0].transpose(0, 1).split(len(buckets[0].slots)), strict=True)

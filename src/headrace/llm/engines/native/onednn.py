@@ -42,7 +42,9 @@ def convert(model: Model, destinations: dict[str, Any]) -> None:
             if f"{name}.weight" in destinations:
                 destinations[f"{name}.weight"] = layer
         elif linear.weight.numel() > _SMALL_WEIGHT:
-            linear.forward = functools.partial(_weight_first, linear.weight, linear.bias)
+            # What follows these two is elementwise, and so is as fast on a transposed tensor.
+            dense = not name.endswith(("gate_proj", "up_proj"))
+            linear.forward = functools.partial(_weight_first, linear.weight, linear.bias, dense)
     return_free_memory()
 
 
@@ -50,7 +52,7 @@ def _has_blocked_layout() -> bool:
     return bool(torch.backends.cpu.get_cpu_capability() != "AVX2")
 
 
-def _weight_first(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+def _weight_first(weight: Tensor, bias: Tensor | None, dense: bool, x: Tensor) -> Tensor:
     """Compute the transposed product where that was measured to be faster."""
     rows = x.reshape(-1, x.shape[-1])
     count, is_head = len(rows), weight.numel() > _HEAD_SIZED_WEIGHT
@@ -60,7 +62,7 @@ def _weight_first(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
         product = weight @ rows.T  # each thread then reads only its own part of the weight
     else:
         return F.linear(x, weight, bias)
-    y = product.T.contiguous().view(*x.shape[:-1], -1)
+    y = (product.T.contiguous() if dense else product.T).view(*x.shape[:-1], -1)
     return y if bias is None else y.add_(bias)
 
 

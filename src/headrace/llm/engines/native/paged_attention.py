@@ -13,6 +13,7 @@ from torch import Tensor
 
 from headrace.llm.engines.native.buckets import Bucket, can_read_in_place
 from headrace.llm.engines.native.cache import NO_SLOTS, PADDING_SLOT
+from headrace.llm.engines.native.storage import LayerCache
 from headrace.llm.model.attention import Options
 from headrace.llm.model.packing import Ints, similar_lengths
 
@@ -48,10 +49,10 @@ class BucketPlan:
     """The buckets of one step, for the layers with one window and one shape of cache."""
 
     def __init__(
-        self, pieces: Sequence[Piece], window: int | None, q: Tensor, stored: Tensor
+        self, pieces: Sequence[Piece], window: int | None, q: Tensor, stored: LayerCache
     ) -> None:
         """`q` and `stored` are those of the first such layer."""
-        device, elements, self._in_place = q.device, stored.stride(0), can_read_in_place(q, stored)
+        device, elements, self._in_place = q.device, stored.slot_size, can_read_in_place(q, stored)
         tuning = ON_A_CPU if device.type == "cpu" else ON_A_GPU
         self._window, self._device = window, device
         self._overhead, self._most = tuning.overhead // elements, tuning.gathered // elements
@@ -73,7 +74,7 @@ class BucketPlan:
         self._order = self._tensor(order)
         self._places = self._tensor(np.unique(order, return_index=True)[1])
 
-    def attend(self, q: Tensor, stored: Tensor, options: Options) -> Tensor:
+    def attend(self, q: Tensor, stored: LayerCache, options: Options) -> Tensor:
         """Map queries of shape (tokens, heads, head_dim) to outputs in the same order."""
         parts = q.index_select(0, self._order).split([len(x) for x in self._queries])
         each = zip(self._buckets, parts, strict=True)

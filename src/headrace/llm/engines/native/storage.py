@@ -1,6 +1,7 @@
 """The tensors of the built-in engine's cache: keys and values, and recurrent states."""
 
-import torch
+from typing import NamedTuple
+
 from torch import Tensor
 
 from headrace.llm.engines.native.cache import PADDING_SLOT
@@ -9,6 +10,19 @@ from headrace.llm.model.delta_net import DeltaNet, State
 
 SavedState = dict[DeltaNet, State]
 """One sequence's state in every recurrent layer. It is never changed."""
+
+
+class LayerCache(NamedTuple):
+    """An attention layer's cache. With heads first, a head's consecutive slots lie together."""
+
+    keys: Tensor
+    values: Tensor
+    """Like `keys`, of shape (heads, slots, width)."""
+
+    @property
+    def slot_size(self) -> int:
+        """The number of elements in one slot."""
+        return len(self.keys) * (self.keys.shape[2] + self.values.shape[2])
 
 
 class Storage:
@@ -20,8 +34,7 @@ class Storage:
     """
 
     def __init__(self) -> None:
-        self.keys_and_values: list[Tensor] = []
-        """For each attention layer, of shape (slots, heads, key_dim + value_dim)."""
+        self.layers: list[LayerCache] = []
         self.states: dict[DeltaNet, State] = {}
         self.slots = self.rows = 0
         self.moves = 0
@@ -29,15 +42,16 @@ class Storage:
 
     @property
     def nbytes(self) -> int:
-        states = (tensor for state in self.states.values() for tensor in state)
-        return sum(tensor.nbytes for tensor in (*self.keys_and_values, *states))
+        return sum(x.nbytes for layer in (*self.layers, *self.states.values()) for x in layer)
 
-    def write(self, layer: int, slots: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Store keys and values of shape (1, heads, tokens, width). Returns the layer's cache."""
-        new = torch.cat([k[0].transpose(0, 1), v[0].transpose(0, 1)], -1)
-        if layer == len(self.keys_and_values):
-            self.keys_and_values.append(new.new_zeros(self.slots, *new.shape[1:]))
-        return self.keys_and_values[layer].index_copy_(0, slots, new)
+    def write(self, layer: int, slots: Tensor, k: Tensor, v: Tensor) -> LayerCache:
+        """Store keys and values of shape (1, heads, tokens, width)."""
+        if layer == len(self.layers):
+            empty = (x.new_zeros(x.shape[1], self.slots, x.shape[3]) for x in (k, v))
+            self.layers.append(LayerCache(*empty))
+        for stored, new in zip(self.layers[layer], (k, v), strict=True):
+            stored[:, slots] = new[0]
+        return self.layers[layer]
 
     def batch(self, layer: DeltaNet, like: Tensor, rows: int) -> State:
         """Return the states of the first rows."""
@@ -49,12 +63,8 @@ class Storage:
     def resize(self, slots: int, rows: int) -> None:
         """One layer at a time, so that the old and new tensors are never both there in full."""
         if slots != self.slots:
-            for layer, old in enumerate(self.keys_and_values):
-                # On a CPU, the part that is never written takes no memory.
-                new = self.keys_and_values[layer] = old.new_empty(slots, *old.shape[1:])
-                new[: len(old)] = old[:slots]
-                # A NaN would reach the attention's output even at a masked position.
-                new[PADDING_SLOT : PADDING_SLOT + 1] = 0
+            for index, layer in enumerate(self.layers):
+                self.layers[index] = LayerCache(*(_with_slots(x, slots) for x in layer))
         if rows != self.rows:
             for net, state in self.states.items():
                 self.states[net] = State(*(x.new_zeros(rows, *x.shape[1:]) for x in state))
@@ -93,3 +103,12 @@ class Storage:
                 tensor[index] = tensor[source]
             else:
                 tensor[index] = source[layer][part] if source else 0
+
+
+def _with_slots(old: Tensor, slots: int) -> Tensor:
+    # On a CPU, the part that is never written takes no memory.
+    new = old.new_empty(len(old), slots, old.shape[2])
+    new[:, : old.shape[1]] = old[:, :slots]
+    # A NaN would reach the attention's output even at a masked position.
+    new[:, PADDING_SLOT : PADDING_SLOT + 1] = 0
+    return new
