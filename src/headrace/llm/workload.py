@@ -195,6 +195,9 @@ class LLMWorkload:
         llm = self._llm
         if not self.trains_on_samples:  # in SFT, the sampling settings are only an evaluation's
             llm = llm.model_copy(update={"temperature": 1.0, "top_p": 1.0, "top_k": 0})
+        # vLLM gets the first weights anyway, so that a transfer that cannot work fails at once.
+        # Dequantising may round differently in each dtype, and other nodes have their own files.
+        is_exact = is_on_one_machine(self._config) and not quantisation(self._model.config)
         return functools.partial(
             LLMLearner,
             llm,
@@ -203,8 +206,7 @@ class LLMWorkload:
             transfer=self._transfer,
             shares_gpu=self._config.rollout.colocate,
             teacher=None if self._config.teacher.workers else self._teacher,
-            # vLLM gets them anyway, so that a transfer that cannot work fails at the start.
-            engines_have_model=llm.engine == "native",
+            engines_have_model=is_exact and llm.engine == "native",
         )
 
     def identity(self) -> dict[str, str]:

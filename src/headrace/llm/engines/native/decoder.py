@@ -39,7 +39,7 @@ class BatchedDecoder:
             self.bytes_per_token = max(slots, 1)
             self.bytes_per_state = self.storage.nbytes - 2 * slots
             self.storage.resize(0, 0)
-        self._most_rows = 0
+        self._most_rows = self._usual_slots = 0
 
     @property
     def cache_bytes(self) -> int:
@@ -50,7 +50,9 @@ class BatchedDecoder:
         if not slots:
             self.storage.resize(0, 0)
         elif slots > self.storage.slots:
-            self.storage.resize(min(2 * slots, most_slots), self.storage.rows)
+            # A cache that was freed for the learner gets its old size back in one step.
+            self._usual_slots = self._usual_slots if slots <= self._usual_slots else 2 * slots
+            self.storage.resize(min(self._usual_slots, most_slots), self.storage.rows)
 
     def arranged(self, rows: list[Row]) -> list[Row]:
         if not self.bytes_per_state:
