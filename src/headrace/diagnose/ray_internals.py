@@ -141,10 +141,9 @@ def starting_locally(around_api_server: Callable[[Callable[[], None]], None]) ->
             raise RayChangedError(str(error)) from error
         with _optional("stop Ray from uploading the working directory under `uv run`"):
             stack.enter_context(_replaced(constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
-        # One copies workers' output to the driver, and the other would add nodes. Neither is used.
-        with _optional("leave out Ray's log monitor and autoscaler, which slow its start"):
-            for name in ("start_log_monitor", "start_monitor"):
-                stack.enter_context(_replaced(node, name, lambda _: None))
+        # It only copies the workers' output to the driver, which Headrace turns off.
+        with _optional("leave out Ray's log monitor, which slows its start"):
+            stack.enter_context(_replaced(node, "start_log_monitor", lambda _: None))
         # A closed terminal signals the driver's whole process group, and actors must live to save.
         # Only on Linux do Ray's processes end with the driver without being in its group.
         if sys.platform == "linux":

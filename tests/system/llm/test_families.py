@@ -56,7 +56,7 @@ def trained(config, out):
         trainer.save()
     learner = LLMLearner(config.llm, config.learner, start=find_checkpoint(out))
     if not learner.notes:  # it packs, so it has Headrace's attention
-        learner.model.set_attn_implementation("sdpa")
+        learner.model.set_attn_implementation("eager")
     return logprobs(learner.model)
 
 

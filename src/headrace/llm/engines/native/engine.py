@@ -55,7 +55,8 @@ class NativeEngine:
         most = args.max_num_seqs or NATIVE_MAX_NUM_SEQS
         self._scheduler = Scheduler(self.decoder, budget, most, chunk)
         self.max_sequences = self._scheduler.max_sequences
-        self.max_cached_tokens = self._scheduler.cache.capacity + 1  # the last is never computed
+        slots = self._scheduler.cache.capacity
+        self.max_cached_tokens = slots and slots + 1  # a completion's last token needs no slot
         self._version = 0
 
     @property
