@@ -136,9 +136,10 @@ def decode(work, options):
     model, counts = work / "endless", (32, 64)
     heading("Tokens/s: 50-token prompts, 64 new tokens", "engine", "requests", "all", "decoding")
     for engine in ("native", "vllm"):
-        command = [options.vllm, HERE / "engines.py", engine, model, *map(str, counts)]
-        printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        for count, speeds in zip(counts, json.loads(printed.splitlines()[-1]), strict=True):
+        out = work / f"decode-{engine}.json"
+        command = [options.vllm, HERE / "engines.py", out, engine, model, *map(str, counts)]
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+        for count, speeds in zip(counts, json.loads(out.read_text()), strict=True):
             show(engine, count, *map(round, speeds))
     for count in counts:
         speed = in_new_process("engines.transformers_speed", model, count)

@@ -1,6 +1,6 @@
 """The benchmark steps that drive an engine or a learner directly.
 
-As a script, it prints one engine's decoding speed, so that it can run in vLLM's environment.
+As a script, it writes one engine's decoding speed, so that it can run in vLLM's environment.
 """
 
 import json
@@ -9,6 +9,7 @@ import random
 import sys
 import tempfile
 import time
+from pathlib import Path
 from statistics import fmean
 
 import transformers
@@ -125,5 +126,5 @@ def requests_at_once(spread):
 
 if __name__ == "__main__":
     prefer_huge_pages()
-    kind, model, *counts = sys.argv[1:]
-    print(json.dumps(decoding_speeds(kind, model, list(map(int, counts)))))
+    out, kind, model, *counts = sys.argv[1:]  # a file, since vLLM logs to stdout
+    Path(out).write_text(json.dumps(decoding_speeds(kind, model, list(map(int, counts)))))
