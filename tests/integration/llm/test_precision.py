@@ -4,6 +4,8 @@ import pytest
 
 from headrace import Config, Trainer
 from headrace.llm.model import cpu_kernels
+from headrace.llm.model.job_memory import estimate, fit
+from headrace.workloads import workload_of
 
 
 @pytest.fixture
@@ -57,3 +59,20 @@ def test_a_narrow_model_stays_in_float32(cpu_with):
 )
 def test_a_gpu_gets_larger_micro_batches_unless_they_are_set(overrides, tokens):
     assert Config.load("arithmetic", overrides).llm.micro_batch_tokens == tokens
+
+
+def test_a_gpus_micro_batches_shrink_before_layers_are_recomputed(config):
+    llm = {"groups_per_step": 64, "max_new_tokens": 100}
+    job = workload_of(config(llm=llm, learner={"gpus_per_worker": 1})).job_shape()
+    room = estimate(job.changed({"llm.micro_batch_tokens": 4096})).learner.gpu
+    fitted, sizes = fit(job, lambda sizes: max(sizes.learner.gpu - room, 0))
+    assert (fitted.llm.micro_batch_tokens, fitted.llm.gradient_checkpointing) == (4096, None)
+    assert "llm.micro_batch_tokens is 4096" in sizes.note
+
+
+def test_the_hit_rate_is_logged_and_is_not_shown_as_a_speed(config, tmp_path, capfd):
+    with Trainer(config(), tmp_path) as trainer:
+        assert 7 / 8 <= trainer.step()["speed/prefix_cache_hit_rate"] < 1
+    printed = capfd.readouterr().err
+    assert "tokens/s" in printed
+    assert "hit rate" not in printed
