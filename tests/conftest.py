@@ -34,6 +34,8 @@ def model_folder(tmp_path_factory):
 
     @functools.cache
     def folder(architecture="llama"):
+        if architecture == "qwen3.5-hybrid":  # the oldest supported transformers lacks it
+            pytest.importorskip("transformers.models.qwen3_5")
         return tiny.save_model(architecture, tmp_path_factory.mktemp(architecture))
 
     return folder
