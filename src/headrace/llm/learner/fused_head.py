@@ -5,19 +5,16 @@ kernels read the head's own output, and write only its gradient.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from headrace.llm.model.capabilities import agrees
-from headrace.llm.model.logprobs import HeadScaling, scores
+from headrace.llm.model.logprobs import HeadScaling, Score, scores
 from headrace.llm.types import Sampling
 from headrace.log import logger
 from headrace.watchdog import heartbeat
-
-Scores = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
-"""From the output layer's product, the row of each token and the tokens, to `scores`."""
 
 # Compiling takes longer than a small vocabulary could ever repay.
 _SMALLEST_VOCABULARY = 16_384
@@ -31,10 +28,10 @@ def suits(device: torch.device, vocabulary: int, sampling: Sampling) -> bool:
 
 def compile_if_possible(
     scaling: HeadScaling, temperature: float, like: Tensor
-) -> tuple[Scores | None, list[str]]:
+) -> tuple[Score | None, list[str]]:
     """Return the fused scores if they match the eager ones, or else a note that says why not.
 
-    `like` has the dtype, the device and the width of the output layer's product.
+    They take the output layer's product, whose dtype, device and width `like` has.
     """
 
     def eager(product: Tensor, rows: Tensor, tokens: Tensor) -> Sequence[Tensor]:
@@ -76,7 +73,7 @@ def _plain_scores(
     return chosen - total[rows], entropy[rows]
 
 
-def _probe(score: Scores, like: Tensor) -> Sequence[Tensor]:
+def _probe(score: Score, like: Tensor) -> Sequence[Tensor]:
     """Return logprobs, entropies and a gradient, for fixed inputs."""
     generator = torch.Generator().manual_seed(0)
     product = torch.randn(_PROBE_ROWS, like.shape[-1], generator=generator).mul_(3).to(like)

@@ -84,7 +84,7 @@ class PolicyModel:
         self.capabilities = enable_fast_paths(model)
         self.notes: list[str] = []
         self._varlen = False
-        self._fused_head: fused_head.Scores | None = None
+        self._fused_head: Score | None = None
         self._scaling = HeadScaling.of(model) if self.capabilities.separate_head else HeadScaling()
         self._choose_kernels(trains=not frozen)
         if uses_onednn := onednn.is_faster(device, self.dtype):

@@ -19,9 +19,9 @@ from headrace.llm.model.delta_net import DeltaNet, Inputs, delta_nets
 from headrace.llm.model.parts import Model, is_multimodal
 
 IMPLEMENTATION = "headrace"
-SCORES_AT_ONCE = 1 << 26
+_SCORES_AT_ONCE = 1 << 26
 # CUDA's kernel pads an unaligned mask at every call, and keeps each copy for the backward pass.
-MASK_ALIGNMENT = 16
+_MASK_ALIGNMENT = 16
 
 
 class Options(NamedTuple):
@@ -108,7 +108,7 @@ AttentionInterface.register(IMPLEMENTATION, _dispatch)
 def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
     """Convert a boolean mask once for all layers. Otherwise each would make and keep a copy."""
     *rows, length = allowed.shape
-    padded = allowed.new_zeros(*rows, length + -length % MASK_ALIGNMENT, dtype=dtype)
+    padded = allowed.new_zeros(*rows, length + -length % _MASK_ALIGNMENT, dtype=dtype)
     return padded[..., :length].masked_fill_(~allowed, -torch.inf)
 
 
@@ -176,7 +176,7 @@ def _explicit_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: 
         own = options if sinks is None else options._replace(sinks=sinks[:, start:stop])
         return attention_weights([scores], mask[..., start:stop, :], own).to(v.dtype) @ v
 
-    size = max(SCORES_AT_ONCE // (rows * heads * k.shape[2]), 1)
+    size = max(_SCORES_AT_ONCE // (rows * heads * k.shape[2]), 1)
     slices = [(start, start + size) for start in range(0, queries, size)]
     if not torch.is_grad_enabled():
         return torch.cat([attend(*bounds) for bounds in slices], 2)

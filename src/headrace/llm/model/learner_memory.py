@@ -20,6 +20,7 @@ from headrace.llm.model.tree_attention import block_size
 
 _FLOAT32 = 4
 _LOGIT_COPIES = 3  # logits, logprobs and probabilities
+_LOGIT_COPIES_ON_A_CPU = 2  # it has only a few rows of logprobs at once
 _EAGER_SCORE_BYTES = 6  # saved per attention score; about twice that while it is computed
 _RECURRENT_STATES = 14  # float32 copies of its values that a scan in plain torch keeps
 
@@ -154,8 +155,8 @@ class _PassMemory:
             in_layer = saved = saved + sum(layers)
         in_layer += max(map(self._backward, model.layers), default=0) * tokens + self._scores(size)
         rows = rows_at_once(model.vocabulary, llm.micro_batch_tokens, on_cpu=self._on_cpu)
-        logits = min(rows, size.tokens) * model.vocabulary * _FLOAT32
-        logits *= _LOGIT_COPIES - self._on_cpu  # which has only a few rows of logprobs at once
+        copies = _LOGIT_COPIES_ON_A_CPU if self._on_cpu else _LOGIT_COPIES
+        logits = min(rows, size.tokens) * model.vocabulary * copies * _FLOAT32
         in_head = saved + logits + head * self._cast
         if llm.lora_rank:  # the head and the embedding are frozen
             return max(in_head, in_layer) + self._gathered()

@@ -19,7 +19,7 @@ _LOGITS_IN_A_CPUS_CACHE = 400_000
 
 
 Score = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
-"""Like `scores`, from a chunk of hidden states, the row of each token, and the tokens."""
+"""Like `scores`, from a chunk of states or logits, the row of each token, and the tokens."""
 
 
 class HeadScaling(NamedTuple):

@@ -93,27 +93,6 @@ class BatchedDecoder:
         return max(min(1 << (rows - 1).bit_length(), self._most_rows), rows)
 
 
-@torch.inference_mode()
-def probe(decoder: BatchedDecoder, steps: int) -> Tensor:
-    """Return the logits of up to four decode steps, and leave the decoder empty."""
-    rows = [probe_row([3, 4, 5, 6, 7, 8], 1), probe_row([9, 8, 7, 6, 5], 7)]
-    decoder.reserve(12, 12, len(rows))
-    decoder.forward([], [(row, len(row.tokens) - steps) for row in rows])
-    logits: list[Tensor] = []
-
-    def keep(step: Tensor) -> Tensor:
-        logits.append(step.clone())
-        return step.argmax(-1)
-
-    for left in range(steps, 0, -1):
-        for row in rows:
-            row.computed = len(row.slots) - left
-            row.tokens = row.request.prompt[: row.computed + 1]
-        decoder.decode(decoder.arranged(rows), 1, keep)
-    decoder.reserve(0, 0, 0)
-    return torch.cat(logits)
-
-
 def probe_row(tokens: list[int], first_slot: int) -> Row:
     """Return a row for trying a decoder outside an engine."""
     slots = first_slot + np.arange(len(tokens))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from headrace.llm.engines.native.buckets import Bucket
-from headrace.llm.engines.native.decoder import BatchedDecoder, probe
+from headrace.llm.engines.native.decoder import BatchedDecoder, probe_row
 from headrace.llm.engines.native.paged_attention import ON_A_GPU, padded_slots, visible
 from headrace.llm.engines.native.rows import Row
 from headrace.llm.engines.native.storage import Storage
@@ -34,8 +34,8 @@ def capture_if_possible(decoder: BatchedDecoder) -> tuple[BatchedDecoder, list[s
     """On a GPU, return a decoder that uses graphs if it gives the same logits, or else say why."""
     if not _has_graphs(decoder.model.device):
         return decoder, []
-    expected, graphed = probe(decoder, _PROBE_STEPS), GraphDecoder(decoder)
-    if not agrees(probe(graphed, _PROBE_STEPS), expected, decoder.model.dtype):
+    expected, graphed = _probe(decoder), GraphDecoder(decoder)
+    if not agrees(_probe(graphed), expected, decoder.model.dtype):
         graphed.problem = "replaying a step changes its logits"
     if not graphed.problem:
         return graphed, []
@@ -88,6 +88,27 @@ class GraphDecoder(BatchedDecoder):
                 logger.info("no more CUDA graphs are captured: %s", error)
                 self.problem = f"capturing a step failed ({str(error).splitlines()[0]})"
         return hidden
+
+
+@torch.inference_mode()
+def _probe(decoder: BatchedDecoder) -> Tensor:
+    """Return the logits of a few decode steps, and leave the decoder empty."""
+    rows = [probe_row([3, 4, 5, 6, 7, 8], 1), probe_row([9, 8, 7, 6, 5], 7)]
+    decoder.reserve(12, 12, len(rows))
+    decoder.forward([], [(row, len(row.tokens) - _PROBE_STEPS) for row in rows])
+    logits: list[Tensor] = []
+
+    def keep(step: Tensor) -> Tensor:
+        logits.append(step.clone())
+        return step.argmax(-1)
+
+    for left in range(_PROBE_STEPS, 0, -1):
+        for row in rows:
+            row.computed = len(row.slots) - left
+            row.tokens = row.request.prompt[: row.computed + 1]
+        decoder.decode(decoder.arranged(rows), 1, keep)
+    decoder.reserve(0, 0, 0)
+    return torch.cat(logits)
 
 
 def _has_graphs(device: torch.device) -> bool:
