@@ -45,13 +45,14 @@ def in_new_process(name, *arguments):
 
 
 def side_by_side(work, options, name, seed, model, reward, *overrides):
-    """Run Headrace, and then TRL on the same rows in the same order."""
+    """Run Headrace, and then TRL on the same rows in the same order, in the same precision."""
     out = work / f"headrace-{name}-{seed}"
     ours = run_headrace(out, f"seed={seed}", f"llm.model={model}", *overrides)
     groups = sorted(read_jsonl(out / "groups.jsonl"), key=lambda group: group["step"])
     train = sums("train")
     rows = [train[group["row"]] for group in groups]
-    return ours, run_trl(work / f"trl-{name}-{seed}", options.peer, model, rows, reward, seed=seed)
+    out, same = work / f"trl-{name}-{seed}", {"seed": seed, "dtype": ours.dtype}
+    return ours, run_trl(out, options.peer, model, rows, reward, **same)
 
 
 def arithmetic(work, options):
@@ -65,7 +66,9 @@ def arithmetic(work, options):
             accuracy = in_new_process("held_out_accuracy", run.model)
             show(seed, name, *run.costs, fmean(run.rewards[-10:]), accuracy, least)
         ratios.append(theirs.step_seconds / ours.step_seconds)
-    print(f"\nHeadrace takes the steps {median(ratios):.1f}x as fast, as the median of the seeds.")
+    print(
+        f"\nHeadrace takes the steps {median(ratios):.1f}x as fast, as the median of the seeds, in {ours.dtype}."
+    )
 
 
 def fixed(work, options):
@@ -134,28 +137,37 @@ def latency(work, options):
 def decode(work, options):
     """Run both engines in the vLLM environment, so that only the engine differs."""
     model, counts = work / "endless", (32, 64)
-    heading("Tokens/s: 50-token prompts, 64 new tokens", "engine", "requests", "all", "decoding")
+    dtype = in_new_process("fastest_dtype", model)
+    heading(
+        f"Tokens/s in {dtype}: 50-token prompts, 64 new tokens",
+        "engine",
+        "requests",
+        "all",
+        "decoding",
+    )
     for engine in ("native", "vllm"):
         out = work / f"decode-{engine}.json"
-        command = [options.vllm, HERE / "engines.py", out, engine, model, *map(str, counts)]
+        command = [options.vllm, HERE / "engines.py", out, engine, model, dtype, *map(str, counts)]
         subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
         for count, speeds in zip(counts, json.loads(out.read_text()), strict=True):
             show(engine, count, *map(round, speeds))
     for count in counts:
-        speed = in_new_process("engines.transformers_speed", model, count)
+        speed = in_new_process("engines.transformers_speed", model, dtype, count)
         show("transformers' continuous batching", count, round(speed), "")
-        limit = 1 / in_new_process("matrix_seconds", model, 0, 1, count)
+        limit = 1 / in_new_process("matrix_seconds", model, dtype, 0, 1, count)
         show("matrix products alone", count, "", round(limit))
 
 
 def engines(work, options):
     """Run both engines in the vLLM environment, so that only the engine differs."""
+    dtype = in_new_process("fastest_dtype", work / "endless")
     speeds = "tokens/s while generating", "tokens/s overall"
     heading("8 synchronous steps of 32 completions, 32 tokens each", "engine", *speeds, *COSTS)
     for engine in ("native", "vllm"):
         out = work / f"engine-{engine}"
         settings = f"llm.model={work / 'endless'}", "steps=8", "rollout.max_staleness=0", NOISE
-        run = run_headrace(out, *settings, f"llm.engine={engine}", python=options.vllm)
+        chosen = f"llm.engine={engine}", f"llm.dtype={dtype}"
+        run = run_headrace(out, *settings, *chosen, python=options.vllm)
         tokens = 32 * sum(run.lengths)
         waited = sum(
             m["timing/wait_for_generation_buffer"] for m in read_jsonl(out / "metrics.jsonl")

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
+import torch
 import transformers
 
 import tiny
@@ -38,10 +39,10 @@ def timed(work, *arguments):
     return work(*arguments), time.perf_counter() - began
 
 
-def decoding_speeds(kind, model, counts):
+def decoding_speeds(kind, model, dtype, counts):
     """Return tokens per second for each count, with prefill and without, after a warm-up."""
     settings = {"llm.model": model, "llm.engine": kind, "llm.max_new_tokens": 128}
-    settings |= {"llm.dtype": "float32", "llm.engine_args.kv_cache_memory_bytes": 2 << 30}
+    settings |= {"llm.dtype": dtype, "llm.engine_args.kv_cache_memory_bytes": 2 << 30}
     worker = workload_of(Config.load("arithmetic", settings)).rollout_factory()()
 
     def run(count, tokens, seed):
@@ -58,14 +59,14 @@ def decoding_speeds(kind, model, counts):
     return speeds
 
 
-def transformers_speed(name, count):
+def transformers_speed(name, dtype, count):
     sampling = transformers.GenerationConfig(
         max_new_tokens=NEW_TOKENS, do_sample=True, top_k=0, eos_token_id=-1
     )
     batching = transformers.ContinuousBatchingConfig(
         max_memory_percent=0.1, max_batch_tokens=512, return_logprobs=True
     )
-    model = tiny.load_model(name)
+    model = tiny.load_model(name).to(getattr(torch, dtype))
     results, seconds = timed(
         lambda: model.generate_batch(prompts(count), sampling, batching, warmup=False)
     )
@@ -126,5 +127,5 @@ def requests_at_once(spread):
 
 if __name__ == "__main__":
     prefer_huge_pages()
-    out, kind, model, *counts = sys.argv[1:]  # a file, since vLLM logs to stdout
-    Path(out).write_text(json.dumps(decoding_speeds(kind, model, list(map(int, counts)))))
+    out, kind, model, dtype, *counts = sys.argv[1:]  # a file, since vLLM logs to stdout
+    Path(out).write_text(json.dumps(decoding_speeds(kind, model, dtype, list(map(int, counts)))))

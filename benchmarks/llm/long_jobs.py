@@ -65,6 +65,11 @@ def _compare(work, options, call, title, model, rows, ours, theirs):
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     sizes = f"steps={options.long_steps}", f"llm.groups_per_step={groups}", "learner.lr=1e-7"
     run = run_headrace(out, f"llm.model={model}", f"llm.data={data}", NOISE, *sizes, *ours)
-    theirs |= {"groups": groups, "rows_at_once": _PEERS_ROWS_AT_ONCE, "lr": 1e-7}
+    theirs |= {
+        "groups": groups,
+        "rows_at_once": _PEERS_ROWS_AT_ONCE,
+        "lr": 1e-7,
+        "dtype": run.dtype,
+    }
     peer = run_trl(work / f"trl-{model.name}-long", options.peer, model, rows, "noise", **theirs)
     show_pair(f"{title}: {options.long_steps} x {groups} groups of 8", run, peer, call, model)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from headrace import Config
 from headrace.llm.data.generated import sums
+from headrace.llm.model.cpu_kernels import bfloat16_is_faster, onednn_is_faster, onednn_linear
 from headrace.llm.model.loading import ModelSource
 from headrace.llm.rewards.builtin import BUILTINS
 from headrace.workloads import workload_of
@@ -104,24 +105,31 @@ def few_shot_prefix(folder, problems, tokens):
     return tokenizer.decode(tokenizer.encode(text)[:tokens])
 
 
+def fastest_dtype(folder):
+    """Return what `llm.dtype=auto` chooses on this CPU."""
+    width = transformers.AutoConfig.from_pretrained(folder).hidden_size
+    return "bfloat16" if bfloat16_is_faster(width) else "float32"
+
+
 @torch.no_grad()
-def matrix_seconds(folder, computed, sampled, rows):
+def matrix_seconds(folder, dtype, computed, sampled, rows):
     """Time the linear layers' products alone, on one core, and divide by the number of cores.
 
     The learner makes three for each token that it computes, and uses the head only for sampled
     ones. The engine decodes `rows` tokens at a time, and prefills the other tokens once.
     """
-    model = ModelSource(str(folder)).model(torch.float32, CPU)
+    model = ModelSource(str(folder)).model(getattr(torch, dtype), CPU)
     *body, head = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear)]
     cores = torch.get_num_threads()
     torch.set_num_threads(1)
 
     def a_token(weights, count):
-        inputs = {weight.shape[1]: torch.randn(count, weight.shape[1]) for weight in weights}
+        inputs = {w.shape[1]: torch.randn(count, w.shape[1], dtype=w.dtype) for w in weights}
+        product = onednn_linear if onednn_is_faster() else torch.nn.functional.linear
 
         def multiply():
             for weight in weights:
-                inputs[weight.shape[1]] @ weight.T
+                product(inputs[weight.shape[1]], weight)
 
         return min(timeit.repeat(multiply, number=1, repeat=3)) / count
 

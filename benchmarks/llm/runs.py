@@ -36,6 +36,8 @@ class Run:
     """Headrace's `policy/computed_tokens`, over all steps."""
     completions: int = 32
     """In a step."""
+    dtype: str = "float32"
+    """What it computed in. The weights are float32 either way."""
 
     @property
     def costs(self):
@@ -46,11 +48,11 @@ class Run:
 def matrix_seconds(run, call, model):
     """The time of the run's matrix products alone, with every core busy."""
     sampled = run.completions * sum(run.lengths)
-    return call("matrix_seconds", model, run.computed_tokens, sampled, run.completions)
+    return call("matrix_seconds", model, run.dtype, run.computed_tokens, sampled, run.completions)
 
 
 def show_pair(title, ours, theirs, call, model):
-    heading(title, "trainer", *COSTS, "mean turns")
+    heading(f"{title}, in {ours.dtype}", "trainer", *COSTS, "mean turns")
     show("Headrace", *ours.costs, ours.turns)
     show("TRL", *theirs.costs, theirs.turns)
     steps, total = (
@@ -97,6 +99,7 @@ def run_headrace(out, *overrides, python=sys.executable):
         turns=fmean(line.get("completion/turns_mean", 1) for line in metrics),
         computed_tokens=sum(line["policy/computed_tokens"] for line in metrics),
         completions=8 * len(read_jsonl(out / "groups.jsonl")) // len(metrics),
+        dtype="bfloat16" if "speed/cpu_bfloat16" in metrics[0] else "float32",
     )
 
 

@@ -37,7 +37,19 @@ class Stopwatch(TrainerCallback):
 
 
 def main(
-    model, data, reward, out, *, steps, groups, seed=0, tokens=32, turns=1, rows_at_once=32, lr=2e-5
+    model,
+    data,
+    reward,
+    out,
+    *,
+    steps,
+    groups,
+    dtype,
+    seed=0,
+    tokens=32,
+    turns=1,
+    rows_at_once=32,
+    lr=2e-5,
 ):
     """With several `turns`, the model has the tools of `shop.py`, and `tokens` covers them all."""
     rows = [json.loads(line) for line in Path(data).read_text().splitlines()]
@@ -48,7 +60,7 @@ def main(
         output_dir=out,
         seed=seed,
         use_cpu=True,
-        bf16=False,
+        bf16=dtype == "bfloat16",
         gradient_checkpointing=False,
         model_init_kwargs={"dtype": torch.float32},
         shuffle_dataset=False,

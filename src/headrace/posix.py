@@ -16,6 +16,8 @@ from headrace.log import ignoring
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_USUAL_TRIM_THRESHOLD, _USUAL_MMAP_MAX = 64 << 20, 65_536
 
 STACK_SIGNAL: int | None = getattr(signal, "SIGURG", None)
 """Asks a process to dump its stacks. It is ignored by default, and job schedulers do not use it."""
@@ -115,6 +117,17 @@ def prefer_huge_pages() -> None:
     with ignoring(OSError, because="this system may have no transparent huge pages"):
         if "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def keep_freed_memory(keep: bool) -> None:
+    """Have glibc reuse large blocks, or go back to mapping and unmapping each one.
+
+    A model on a CPU frees up to gigabytes in each step, and would fault them in again in the next.
+    """
+    if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        set_option(_M_MMAP_MAX, 0 if keep else _USUAL_MMAP_MAX)
+        set_option(_M_TRIM_THRESHOLD, -1 if keep else _USUAL_TRIM_THRESHOLD)
+        return_free_memory()
 
 
 def return_free_memory() -> None:

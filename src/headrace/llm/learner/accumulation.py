@@ -15,11 +15,16 @@ from headrace.llm.model.parts import Model
 
 
 def use_in(model: Model) -> None:
-    """Change the linear layers and embeddings of a float32 model. Freeze weights before this."""
+    """Change the linear layers of a float32 model. Freeze weights before this."""
     for layer in model.modules():
         if type(layer) is nn.Linear and layer.weight.requires_grad:
             layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
-        elif isinstance(layer, nn.Embedding) and layer.weight.requires_grad:
+
+
+def use_in_embeddings(model: Model) -> None:
+    """Change the embeddings, in any precision. Freeze weights before this."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Embedding) and layer.weight.requires_grad:
             layer.sparse = True
             layer.weight.register_post_accumulate_grad_hook(_make_dense)
 

@@ -38,6 +38,7 @@ from headrace.llm.model.loading import ModelSource
 from headrace.llm.model.lora import without_adapter
 from headrace.llm.teacher import Teacher
 from headrace.llm.types import Turn
+from headrace.posix import keep_freed_memory
 from headrace.runtime.cpus import compute_cores
 from headrace.runtime.devices import pick_device
 from headrace.runtime.distributed import SINGLE, ProcessGroup
@@ -127,6 +128,8 @@ class LLMLearner:
         self._gap_alarm = _GAP_ALARM[self._policy.dtype]
         self._weights_changed = bool(start or llm.lora_rank or not engines_have_model)
         self._batch = _Batch()
+        if device.type == "cpu":
+            keep_freed_memory(True)
 
     def score(self, groups: Sequence[Group]) -> list[Group]:
         return self._scorer.score(groups)
@@ -253,6 +256,8 @@ class LLMLearner:
 
     def close(self) -> None:
         self._batch = _Batch()
+        if self._device.type == "cpu":
+            keep_freed_memory(False)
 
     def _runs(self, minibatch: Minibatch) -> list[PrefixRun]:
         """Pack a minibatch. Every pass gets the same packing, so that bfloat16 rounds alike."""

@@ -1,21 +1,16 @@
 """An optional speed-up for AMD's CPUs: float32 linear layers whose three products use oneDNN.
 
-torch gives those to MKL, which takes about twice as long on an AMD CPU that has AVX-512. On one
-without it, MKL is the faster. The kind of CPU decides, and not a timing, so that a run rounds alike
-every time.
+torch gives those to MKL, which takes about twice as long on an AMD CPU that has AVX-512.
 """
 
 import functools
 import os
-import platform
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from headrace.diagnose.probes import read
-from headrace.llm.model.cpu_kernels import onednn_linear
+from headrace.llm.model.cpu_kernels import onednn_is_faster, onednn_linear
 from headrace.llm.model.parts import Model
 
 _SMALLEST_SIDE = 128  # below this, the call costs more than it saves
@@ -24,10 +19,7 @@ _KERNELS_KEPT = "128"
 
 
 def is_faster(device: torch.device, dtype: torch.dtype) -> bool:
-    backends = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    is_amd = "AuthenticAMD" in (read(Path("/proc/cpuinfo")) or platform.processor())
-    suits = backends and is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return bool(device.type == "cpu" and dtype == torch.float32 and suits)
+    return device.type == "cpu" and dtype == torch.float32 and onednn_is_faster()
 
 
 def use_in(model: Model) -> None:

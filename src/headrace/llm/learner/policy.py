@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from headrace.config.llm import LLMConfig
 from headrace.errors import InputError
-from headrace.llm.learner import accumulation, fused_head, onednn
+from headrace.llm.learner import accumulation, cpu_head, fused_head, onednn
 from headrace.llm.learner.batches import MicroBatch, PrefixRun
 from headrace.llm.learner.sharding import ModelCall, shard
 from headrace.llm.model import lora, varlen_attention
@@ -99,6 +99,8 @@ class PolicyModel:
         self.accumulates_in_place = is_cpu_float32 and not (is_sharded or uses_onednn)
         if self.accumulates_in_place:
             accumulation.use_in(model)
+        if device.type == "cpu" and not is_sharded:
+            accumulation.use_in_embeddings(model)
         if master != self.dtype and not is_sharded:
             for module in experts(model).values():
                 _compute_in(module, self.dtype)
@@ -112,13 +114,17 @@ class PolicyModel:
         """The micro-batch that is being computed. None while a prefix is."""
 
     def _choose_kernels(self, *, trains: bool) -> None:
-        """Try the GPU's faster kernels, and note whatever slow path the model is left with."""
+        """Try the device's faster kernels, and note whatever slow path the model is left with."""
         if reason := self.capabilities.no_packing:
             self.notes.append(f"this model trains a sequence at a time, as {reason}")
         else:
             self._varlen, notes = varlen_attention.is_usable(self.device, self.dtype)
             self.notes += notes
-        if trains and self.capabilities.separate_head:
+        if not self.capabilities.separate_head:
+            return
+        if cpu_head.suits(self.device, self._scaling, self._sampling):
+            self._fused_head = cpu_head.scorer(self._scaling, self._sampling.temperature)
+        elif trains:
             vocabulary = len(self.model.get_output_embeddings().weight)
             if fused_head.suits(self.device, vocabulary, self._sampling):
                 like = torch.empty(0, vocabulary, dtype=self.dtype, device=self.device)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from headrace.llm.model.cpu_kernels import onednn_is_faster
 from headrace.llm.model.delta_net import DeltaNet, Inputs, delta_nets
 from headrace.llm.model.parts import Model, is_multimodal
 
@@ -120,6 +121,11 @@ def can_share_key_heads(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return torch.backends.cuda.can_use_flash_attention(call)
 
 
+def prefers_plain_products(q: Tensor) -> bool:
+    """Whether `matmul` uses oneDNN here, while the fused kernel's own products would be slow."""
+    return q.is_cpu and q.dtype == torch.bfloat16 and onednn_is_faster()
+
+
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Options) -> Tensor:
     """Map inputs of (rows, heads, tokens, head_dim) to (rows, tokens, heads, head_dim).
 
@@ -128,7 +134,7 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Opt
     """
     rows, _, tokens, width = q.shape
     folded = q.reshape(rows, k.shape[1], -1, width)
-    if options.is_plain:
+    if options.is_plain and not prefers_plain_products(q):
         output = F.scaled_dot_product_attention(folded, k, v, mask, scale=options.scale)
     else:
         output = _explicit_attention(folded, k, v, mask, options)

@@ -16,6 +16,7 @@ from headrace.log import logger
 
 # These pack into a fork and a second root. State that bypasses attention would leak between them.
 _PROBE = [[3, 4, 5, 6], [3, 4, 7, 8], [9, 5, 4, 3]]
+_TRIALS = {torch.float32: 1, torch.bfloat16: 5, torch.float16: 5}
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _RECURRENT_LAYER = "linear_attention"
@@ -36,10 +37,29 @@ def agrees(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     return bool((actual - expected).norm() < _TOLERANCE[dtype] * expected.norm())
 
 
+def most_agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Compare the outputs for `probe_tokens`, which lie in that order along the first dimension.
+
+    On some inputs, a trained model turns a 16-bit rounding error into quite another output, so one
+    trial that differs proves nothing.
+    """
+    trials = _TRIALS[dtype]
+    pairs = zip(actual.chunk(trials), expected.chunk(trials), strict=True)
+    return sum(agrees(*pair, dtype) for pair in pairs) > trials / 2
+
+
+def probe_tokens(model: Model, sequences: list[list[int]]) -> list[list[int]]:
+    """Repeat the sequences for each trial, moved to another part of the vocabulary."""
+    stride = model.config.get_text_config().vocab_size // 100
+    shifts = [stride * (trial + 1) for trial in range(_TRIALS[model.dtype])]
+    return [[token + shift for token in tokens] for shift in shifts for tokens in sequences]
+
+
 @torch.no_grad()
 def enable_fast_paths(model: Model) -> Capabilities:
     """Probe the model, and switch it to Headrace's attention if that reproduces its logits."""
-    tokens = torch.tensor(_PROBE, device=model.device)
+    probe = probe_tokens(model, _PROBE)
+    tokens = torch.tensor(probe, device=model.device)
     hidden: list[Tensor] = []
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # transformers' default kernel leaves the cap out
@@ -48,7 +68,7 @@ def enable_fast_paths(model: Model) -> Capabilities:
 
     def problem_with(attempt: Callable[[], Tensor]) -> str | None:
         try:
-            same = agrees(attempt(), expected, model.dtype)
+            same = most_agree(attempt(), expected, model.dtype)
         except Exception as error:
             logger.debug(f"the model failed the {attempt.__name__} probe", exc_info=True)
             return str(error) if type(error) is NotImplementedError else repr(error)
@@ -58,7 +78,7 @@ def enable_fast_paths(model: Model) -> Capabilities:
         return head(model, hidden[0] if hidden else model.base_model(input_ids=tokens)[0])
 
     def packed() -> Tensor:
-        tree = pack(_PROBE)
+        tree = pack(probe)
         attention = TreeAttention(tree, model.device)
         logits = head(model, attention.run(model))
         if [window or None for window in attention.windows] != declared_windows(model):

@@ -1,6 +1,7 @@
 """The matrix products that a CPU offers, and whether bfloat16 is its faster precision."""
 
 import functools
+import platform
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,18 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     """`F.linear` through oneDNN, where torch would call MKL."""
     product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     return product
+
+
+@functools.cache
+def onednn_is_faster() -> bool:
+    """Whether MKL, which torch prefers, takes about twice as long as oneDNN on this CPU.
+
+    It does on AMD's with AVX-512, and is the faster on those without. The kind of CPU decides, and
+    not a timing, so that a run rounds alike every time.
+    """
+    backends = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    is_amd = "AuthenticAMD" in (read(Path("/proc/cpuinfo")) or platform.processor())
+    return bool(backends and is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512")
 
 
 @functools.cache

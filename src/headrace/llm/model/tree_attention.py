@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from headrace.llm.model import onednn_attention
 from headrace.llm.model.attention import (
     Attention,
     Options,
@@ -20,6 +21,7 @@ from headrace.llm.model.attention import (
     run_body,
 )
 from headrace.llm.model.delta_net import SHORTEST_SHARED_CHAIN, ChainScan, DeltaNet, Inputs, State
+from headrace.llm.model.onednn_attention import QueryBlock
 from headrace.llm.model.packing import PrefixTree, chains, pack
 from headrace.llm.model.parts import Model
 from headrace.llm.model.varlen_attention import VarlenPlan
@@ -77,6 +79,7 @@ class TreeAttention(Attention):
         self._depth = int(self._positions.max()) + 1
         self._block = block_size(self._depth, on_cpu=_on_cpu(device))
         self._blocks: dict[tuple[int | None, int], _Blocks] = {}
+        self._onednn_blocks: dict[tuple[int | None, int], list[QueryBlock]] = {}
 
     def run(self, model: Model) -> Tensor:
         """Return the last hidden state of each of the tree's nodes."""
@@ -87,6 +90,8 @@ class TreeAttention(Attention):
         if self._past:
             k, v = (torch.cat(pair, 2) for pair in zip(self._past[layer], (k, v), strict=True))
         window = options.window if options.window and options.window < self._depth else None
+        if options.is_plain and _on_cpu(self._device) and onednn_attention.suits(q):
+            return self._on_onednn(q, k, v, window, options.scale)
         # A causal kernel also attends from the tokens of the prefix, so it suits only a short one.
         is_causal = self._tree.is_one_sequence and self._prefix_length <= len(self._tree)
         if is_causal and not window and options.is_plain:
@@ -126,29 +131,44 @@ class TreeAttention(Attention):
             return torch.cat([heads_as_rows(*block, options.scale) for block in each], 1)
         return torch.cat([masked_attention(*block, options) for block in each], 1)
 
-    def _bounds(self) -> Iterator[tuple[int, int]]:
+    def _on_onednn(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float
+    ) -> Tensor:
+        kind = window, groups = window, q.shape[1] // k.shape[1]
+        if kind not in self._onednn_blocks:
+            seen = self._seen(window, min(self._block, onednn_attention.MOST_QUERIES))
+            self._onednn_blocks[kind] = [QueryBlock.of(*block, groups) for block in seen]
+        return onednn_attention.attend(q, k, v, self._onednn_blocks[kind], scale)
+
+    def _bounds(self, size: int) -> Iterator[tuple[int, int]]:
         """Yield the blocks. One that starts with a branch needs no keys of the branch before it."""
         branches = np.flatnonzero(np.diff(self._positions) != 1) + 1
         start, end = self._prefix_length, len(self._ends)
         while start < end:
-            stop = min(start + self._block, end)
-            near = branches[(branches > start + self._block // 2) & (branches <= stop)]
+            stop = min(start + size, end)
+            near = branches[(branches > start + size // 2) & (branches <= stop)]
             stop = int(near[-1]) if len(near) and stop < end else stop
             yield start, stop
             start = stop
 
-    def _plan(self, window: int | None, groups: int, dtype: torch.dtype) -> _Blocks:
+    def _seen(self, window: int | None, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the nodes that each block of queries sees, and which query sees which of them."""
         positions, ends = self._tensor(self._positions), self._tensor(self._ends)
-        keys, masks = [], []
-        for start, stop in self._bounds():
+        for start, stop in self._bounds(size):
             visible = self._ends[:stop] > start
             if window:
                 visible &= self._positions[:stop] > self._positions[start:stop].min() - window
-            keys.append(seen := self._tensor(np.flatnonzero(visible)))
+            seen = self._tensor(np.flatnonzero(visible))
             queries = torch.arange(start, stop, device=self._device)[:, None]
             allowed = (seen <= queries) & (queries < ends[seen])
             if window:
                 allowed &= positions[queries] - positions[seen] < window
+            yield seen, allowed
+
+    def _plan(self, window: int | None, groups: int, dtype: torch.dtype) -> _Blocks:
+        keys, masks = [], []
+        for seen, allowed in self._seen(window, self._block):
+            keys.append(seen)
             masks.append(additive_mask(allowed.repeat(groups, 1), dtype))
         sizes = [len(seen) for seen in keys]
         return _Blocks(None if sizes == [len(self._ends)] else torch.cat(keys), sizes, masks)

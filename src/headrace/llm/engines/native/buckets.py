@@ -12,7 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.llm.engines.native.storage import LayerCache
-from headrace.llm.model.attention import Options, additive_mask, attention_weights, masked_attention
+from headrace.llm.model.attention import (
+    Options,
+    additive_mask,
+    attention_weights,
+    masked_attention,
+    prefers_plain_products,
+)
 
 # In place, each query head reads its key head again. With more than this, gathering is faster.
 _MOST_HEADS_FOR_A_KEY = 4
@@ -38,6 +44,7 @@ class Bucket:
     """Needs one query in each row, and `can_read_in_place`."""
     _mask: Tensor | None = field(default=None, init=False)
     _pattern: Tensor | None = field(default=None, init=False)
+    _own_rows: Tensor | None = field(default=None, init=False)
 
     def attend(self, q: Tensor, stored: LayerCache, options: Options) -> Tensor:
         """Map queries of shape (rows * queries, heads, head_dim) to outputs in the same order."""
@@ -45,8 +52,9 @@ class Bucket:
         if self._mask is None:
             copies = q.shape[1] // heads if queries > 1 else 1
             self._mask = additive_mask(self.allowed.repeat(1, copies, 1)[:, None], q.dtype)
-        if not self.in_place and self.shared is None:
-            k, v = (_gathered(x, self.slots).transpose(0, 1) for x in stored)
+        is_plain_decode = queries == 1 and prefers_plain_products(q)
+        if not (self.in_place or is_plain_decode) and self.shared is None:
+            k, v = (self._own(x).transpose(0, 1) for x in stored)
             q = q.unflatten(0, (rows, queries)).transpose(1, 2)
             return masked_attention(q, k, v, self._mask, options).flatten(0, 1)
         # From here on, tensors start with (key heads, rows, query heads for each key head).
@@ -55,9 +63,10 @@ class Bucket:
             options = options._replace(sinks=options.sinks.view(heads, 1, -1, 1))
         scores, mask = self._scores(q, stored.keys), self._mask.transpose(0, 1)
         if self.shared is None:
-            output = self._output(attention_weights([scores], mask, options), stored.values)
+            weights = attention_weights([scores], mask, options).to(q.dtype)
+            output = self._output(weights, stored.values)
         else:
-            k, v = (_gathered(x, self.shared) for x in stored)
+            k, v = (x.index_select(1, self.shared) for x in stored)
             common = (q.flatten(1, 2) @ k.mT).unflatten(1, (rows, -1))
             weights = attention_weights([common, scores], mask, options).to(q.dtype)
             output = self._output(weights[..., len(self.shared) :], stored.values)
@@ -66,7 +75,7 @@ class Bucket:
 
     def _scores(self, q: Tensor, keys: Tensor) -> Tensor:
         if not self.in_place:
-            return q @ _gathered(keys, self.slots).mT
+            return q @ self._own(keys).mT
         if self._pattern is None:
             self._pattern = _pattern(self.slots, keys, q.shape[2])
         table = keys.flatten(0, 1).T
@@ -76,15 +85,24 @@ class Bucket:
 
     def _output(self, weights: Tensor, values: Tensor) -> Tensor:
         if self._pattern is None:
-            return weights @ _gathered(values, self.slots)
+            return weights @ self._own(values)
         flat = weights.flatten(0, 2)
         read = self._pattern.col_indices().view_as(flat)
         summed = F.embedding_bag(read, values.flatten(0, 1), per_sample_weights=flat, mode="sum")
         return summed.view(*weights.shape[:3], -1)
 
+    def _own(self, stored: Tensor) -> Tensor:
+        """Gather `slots`. A CPU uses several threads for that only along the first dimension."""
+        if self._own_rows is None:
+            self._own_rows = _in_every_head(self.slots, stored).flatten()
+        rows = stored.flatten(0, 1).index_select(0, self._own_rows)
+        return rows.view(len(stored), *self.slots.shape, -1)
 
-def _gathered(stored: Tensor, slots: Tensor) -> Tensor:
-    return torch.unflatten(stored.index_select(1, slots.flatten()), 1, slots.shape)
+
+def _in_every_head(slots: Tensor, stored: Tensor) -> Tensor:
+    """Return the rows of `stored.flatten(0, 1)` that hold the slots, with heads first."""
+    heads, size, _ = stored.shape
+    return slots + size * torch.arange(heads, device=slots.device)[:, None, None]
 
 
 def _pattern(slots: Tensor, keys: Tensor, copies: int) -> Tensor:
@@ -93,8 +111,7 @@ def _pattern(slots: Tensor, keys: Tensor, copies: int) -> Tensor:
     The product that samples it visits entries one by one, so they need not be sorted or distinct.
     """
     heads, size, _ = keys.shape
-    read = slots + size * torch.arange(heads)[:, None, None]
-    columns = read[:, :, None].expand(-1, -1, copies, -1).flatten()
+    columns = _in_every_head(slots, keys)[:, :, None].expand(-1, -1, copies, -1).flatten()
     starts = torch.arange(0, len(columns) + 1, slots.shape[1])
     shape = len(starts) - 1, heads * size
     with warnings.catch_warnings():

@@ -24,6 +24,7 @@ from headrace.llm.model.capabilities import enable_fast_paths
 from headrace.llm.model.parts import Model
 from headrace.llm.types import Completion, Request, Sampling
 from headrace.log import ignoring
+from headrace.posix import keep_freed_memory
 from headrace.runtime.devices import free_memory
 from headrace.runtime.weights import Weights
 from headrace.watchdog import heartbeat
@@ -58,6 +59,8 @@ class NativeEngine:
         slots = self._scheduler.cache.capacity
         self.max_cached_tokens = slots and slots + 1  # a completion's last token needs no slot
         self._version = 0
+        if device.type == "cpu":
+            keep_freed_memory(True)
 
     @property
     def busy(self) -> bool:
@@ -112,6 +115,8 @@ class NativeEngine:
 
     def close(self) -> None:
         self._scheduler.waiting.clear()
+        if self._weights.device.type == "cpu":
+            keep_freed_memory(False)
 
     @torch.inference_mode()
     def step(self) -> list[Finished]:

@@ -7,13 +7,14 @@ each tensor operation. The step still uses the model's own modules and weights.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.llm.engines.native.decoder import BatchedDecoder
 from headrace.llm.model.attention import Attention, Options
-from headrace.llm.model.capabilities import agrees, declared_windows
+from headrace.llm.model.capabilities import declared_windows, most_agree, probe_tokens
 from headrace.llm.model.packing import pack
 from headrace.llm.model.parts import Model
 from headrace.llm.model.tree_attention import TreeAttention
@@ -32,12 +33,16 @@ def fuse_if_possible(decoder: BatchedDecoder) -> None:
     """
     model = decoder.model
     if type(model.base_model).__name__ in _FAMILY:
-        tokens, positions = torch.tensor([_PROBE, range(len(_PROBE))], device=model.device)
-        attention = TreeAttention(pack([_PROBE]), model.device)
-        expected = decoder.body(tokens, positions, attention)
+        tree = pack(probe_tokens(model, [_PROBE]))
+        tokens, positions, nodes = (
+            torch.from_numpy(x).to(model.device)
+            for x in (tree.tokens, tree.positions, np.stack(tree.paths))
+        )
+        attention = TreeAttention(tree, model.device)
+        expected = decoder.body(tokens, positions, attention)[nodes]
         with ignoring(*_MISMATCH_ERRORS, because="the model's own forward pass can be used"):
             fused = FusedLlama(model)
-            if agrees(fused(tokens, positions, attention), expected, model.dtype):
+            if most_agree(fused(tokens, positions, attention)[nodes], expected, model.dtype):
                 decoder.body = fused
 
 

@@ -18,7 +18,7 @@ from headrace.llm.engines.native.paged_attention import ON_A_GPU, padded_slots, 
 from headrace.llm.engines.native.rows import Row
 from headrace.llm.engines.native.storage import Storage
 from headrace.llm.model.attention import Attention, Options
-from headrace.llm.model.capabilities import agrees
+from headrace.llm.model.capabilities import most_agree, probe_tokens
 from headrace.llm.model.delta_net import DeltaNet, Inputs
 from headrace.llm.model.logprobs import head
 from headrace.log import logger
@@ -35,7 +35,7 @@ def capture_if_possible(decoder: BatchedDecoder) -> tuple[BatchedDecoder, list[s
     if not _has_graphs(decoder.model.device):
         return decoder, []
     expected, graphed = _probe(decoder), GraphDecoder(decoder)
-    if not agrees(_probe(graphed), expected, decoder.model.dtype):
+    if not most_agree(_probe(graphed), expected, decoder.model.dtype):
         graphed.problem = "replaying a step changes its logits"
     if not graphed.problem:
         return graphed, []
@@ -93,8 +93,11 @@ class GraphDecoder(BatchedDecoder):
 @torch.inference_mode()
 def _probe(decoder: BatchedDecoder) -> Tensor:
     """Return the logits of a few decode steps, and leave the decoder empty."""
-    rows = [probe_row([3, 4, 5, 6, 7, 8], 1), probe_row([9, 8, 7, 6, 5], 7)]
-    decoder.reserve(12, 12, len(rows))
+    rows, slots = [], 1
+    for tokens in probe_tokens(decoder.model, [[3, 4, 5, 6, 7, 8], [9, 8, 7, 6, 5]]):
+        rows.append(probe_row(tokens, slots))
+        slots += len(tokens)
+    decoder.reserve(slots, slots, len(rows))
     decoder.forward([], [(row, len(row.tokens) - _PROBE_STEPS) for row in rows])
     logits: list[Tensor] = []
 
@@ -108,7 +111,7 @@ def _probe(decoder: BatchedDecoder) -> Tensor:
             row.tokens = row.request.prompt[: row.computed + 1]
         decoder.decode(decoder.arranged(rows), 1, keep)
     decoder.reserve(0, 0, 0)
-    return torch.cat(logits)
+    return torch.stack(logits, 1)
 
 
 def _has_graphs(device: torch.device) -> bool:

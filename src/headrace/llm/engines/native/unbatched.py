@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace.llm.engines.native.rows import Chunk, Row
-from headrace.llm.model.capabilities import agrees
+from headrace.llm.model.capabilities import most_agree, probe_tokens
 from headrace.llm.model.parts import Model
 from headrace.log import ignoring
 
@@ -74,10 +74,15 @@ class UnbatchedDecoder:
     def _cache_works(self) -> bool:
         """Try the model's cache. Without one, each step slowly recomputes the whole sequence."""
         with ignoring(Exception, because="the model can generate without its cache"):
-            expected = self._forward(_PROBE, None)[0]
-            cache = self._forward(_PROBE[:-2], None)[1]
-            copied = copy.deepcopy(cache)
-            self._forward([*_PROBE[:-2], _PROBE[0]], cache)
-            copied = self._forward(_PROBE[:-1], copied)[1]
-            return agrees(self._forward(_PROBE, copied)[0], expected, self._model.dtype)
+            probes = probe_tokens(self._model, [_PROBE])
+            expected = torch.stack([self._forward(tokens, None)[0] for tokens in probes])
+            actual = torch.stack([self._after_a_fork(tokens) for tokens in probes])
+            return most_agree(actual, expected, self._model.dtype)
         return False
+
+    def _after_a_fork(self, tokens: list[int]) -> Tensor:
+        """Return the next logits from a copy of a cache whose original has gone another way."""
+        cache = self._forward(tokens[:-2], None)[1]
+        copied = copy.deepcopy(cache)
+        self._forward([*tokens[:-2], tokens[0]], cache)
+        return self._forward(tokens, self._forward(tokens[:-1], copied)[1])[0]
