@@ -66,9 +66,7 @@ def arithmetic(work, options):
             accuracy = in_new_process("held_out_accuracy", run.model)
             show(seed, name, *run.costs, fmean(run.rewards[-10:]), accuracy, least)
         ratios.append(theirs.step_seconds / ours.step_seconds)
-    print(
-        f"\nHeadrace takes the steps {median(ratios):.1f}x as fast, as the median of the seeds, in {ours.dtype}."
-    )
+    print(f"\nIn {ours.dtype}, the steps are {median(ratios):.1f}x as fast, as the seeds' median.")
 
 
 def fixed(work, options):
@@ -191,8 +189,8 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's training rows, as JSONL")
-    parser.add_argument("--long-steps", type=int, default=1, help="for gsm8k and tools")
-    parser.add_argument("--long-groups", type=int, default=4, help="in each of those steps")
+    parser.add_argument("--long-steps", type=int, default=2, help="for gsm8k and tools")
+    parser.add_argument("--long-groups", type=int, default=2, help="in each of those steps")
     parser.add_argument("--before", type=Path, help="for start: the src of another checkout")
     parser.add_argument("--sft-steps", type=int, default=6)
     parser.add_argument("--sft-settings", nargs="+", choices=PEER_SETTINGS)

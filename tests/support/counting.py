@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import families
 import tiny
 from headrace.config.learner import LearnerConfig
-from headrace.llm.learner import policy
+from headrace.llm.learner import accumulation, cpu_head, policy
 from headrace.llm.learner.learner import LLMLearner
 from headrace.llm.model import attention, logprobs, tree_attention
 from headrace.llm.model.capabilities import Capabilities, cannot_pack
@@ -116,6 +116,8 @@ def peak_bytes(config, llm, prompt, groups=1):
             (policy, "enable_fast_paths", assume_fast_paths),
             (policy, "rows_at_once", as_on_a_gpu(policy.rows_at_once)),
             (tree_attention, "_on_cpu", lambda device: False),
+            (cpu_head, "suits", lambda *_: False),
+            (accumulation, "use_in_embeddings", lambda model: None),
             (logprobs, "slices", lambda logits: [slice(0, None)]),
             (LLMLearner, "_gathered", lambda self, sums: {}),  # fake tensors have no values
         ]:

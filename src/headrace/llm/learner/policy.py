@@ -122,15 +122,14 @@ class PolicyModel:
             self.notes += notes
         if not self.capabilities.separate_head:
             return
-        if cpu_head.suits(self.device, self._scaling, self._sampling):
+        vocabulary = len(self.model.get_output_embeddings().weight)
+        if trains and fused_head.suits(self.device, vocabulary, self._sampling):
+            like = torch.empty(0, vocabulary, dtype=self.dtype, device=self.device)
+            arguments = self._scaling, self._sampling.temperature, like
+            self._fused_head, notes = fused_head.compile_if_possible(*arguments)
+            self.notes += notes
+        elif cpu_head.suits(self.device, self._scaling, self._sampling):
             self._fused_head = cpu_head.scorer(self._scaling, self._sampling.temperature)
-        elif trains:
-            vocabulary = len(self.model.get_output_embeddings().weight)
-            if fused_head.suits(self.device, vocabulary, self._sampling):
-                like = torch.empty(0, vocabulary, dtype=self.dtype, device=self.device)
-                arguments = self._scaling, self._sampling.temperature, like
-                self._fused_head, notes = fused_head.compile_if_possible(*arguments)
-                self.notes += notes
 
     def recompute_layers(self) -> None:
         """Turn gradient checkpointing on. transformers' own switch would also turn dropout on."""

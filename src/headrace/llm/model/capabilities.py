@@ -50,7 +50,7 @@ def most_agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
 
 def probe_tokens(model: Model, sequences: list[list[int]]) -> list[list[int]]:
     """Repeat the sequences for each trial, moved to another part of the vocabulary."""
-    stride = model.config.get_text_config().vocab_size // 100
+    stride = max(model.config.get_text_config().vocab_size // 100, 1)
     shifts = [stride * (trial + 1) for trial in range(_TRIALS[model.dtype])]
     return [[token + shift for token in tokens] for shift in shifts for tokens in sequences]
 

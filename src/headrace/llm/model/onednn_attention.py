@@ -27,7 +27,7 @@ class QueryBlock(NamedTuple):
     keys: Tensor
     """The index of each key that any of them sees."""
     mask: Tensor
-    """Of shape (keys, queries * heads for each key head). It omits the first keys if all see them."""
+    """Of shape (keys, queries * heads for each key head), less any first keys that all see."""
 
     @classmethod
     def of(cls, keys: Tensor, allowed: Tensor, groups: int) -> "QueryBlock":
@@ -46,7 +46,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, blocks: Sequence[QueryBlock], scale:
     by_key_head = q[0].unflatten(0, (k.shape[1], -1)).transpose(1, 2).flatten(1, 2)
     function: Any = _Attention.apply
     output: Tensor = function(by_key_head, k[0].contiguous(), v[0].contiguous(), blocks, scale)
-    return output.unflatten(1, (q.shape[2], -1)).transpose(0, 1).flatten(1, 2)[None]
+    return torch.unflatten(output, 1, (q.shape[2], -1)).transpose(0, 1).flatten(1, 2)[None]
 
 
 class _Attention(torch.autograd.Function):

@@ -10,6 +10,7 @@ from gradients import (
     gradient_of,
     random_group,
 )
+from headrace.llm.learner import cpu_head
 from headrace.llm.model import logprobs
 
 
@@ -64,6 +65,7 @@ def test_chunks_of_logits_neither_wait_for_the_device_nor_cast_the_head_again(
     model_folder, data, monkeypatch
 ):
     monkeypatch.setattr(logprobs, "LOGITS_AT_ONCE", 7 * len(tiny.VOCABULARY))
+    monkeypatch.setattr(cpu_head, "suits", lambda *_: False)  # as on a GPU
     learner = tiny.make_learner(model_folder("qwen2"), data, dtype="bfloat16")
     learner.prepare([random_group(tiny.load_model(model_folder("qwen2")), 5, [30, 30])])
     head, seen = learner.model.lm_head.weight, []

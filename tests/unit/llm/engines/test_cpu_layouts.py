@@ -9,6 +9,7 @@ from headrace.config.llm import EngineArgs
 from headrace.llm.engines.native import onednn
 from headrace.llm.engines.native.engine import NativeEngine
 from headrace.llm.engines.protocol import StopConditions
+from headrace.llm.model import attention
 
 
 @pytest.fixture
@@ -31,6 +32,21 @@ def test_every_batch_size_has_the_new_weights(model_folder, monkeypatch, is_bloc
         for one, (completion,) in zip(asked, tiny.generate(engine, asked), strict=True):
             expected = tiny.naive_logprobs(newer, one.prompt, completion.tokens, 1)
             assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("plain_products", [False, True])
+def test_bfloat16_differs_only_by_rounding(model_folder, monkeypatch, plain_products):
+    monkeypatch.setattr(attention, "onednn_is_faster", lambda: plain_products)
+    engine = tiny.make_engine(model_folder("qwen2"), stop=(), dtype=torch.bfloat16)
+    model, asked = tiny.load_model(model_folder("qwen2")), [request(p, 3, 8) for p in PROMPTS]
+    gaps = [
+        tiny.naive_logprobs(model, one.prompt, completion.tokens, 1)
+        - torch.tensor(completion.logprobs)
+        for one, group in zip(asked, tiny.generate(engine, asked), strict=True)
+        for completion in group
+    ]
+    assert not engine.notes
+    assert torch.cat(gaps).abs().mean() < 0.05
 
 
 def test_a_model_that_reads_a_weight_directly_keeps_its_plain_layers(model_folder, monkeypatch):

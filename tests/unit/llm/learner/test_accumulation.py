@@ -25,6 +25,7 @@ def make_model(is_tied):
 def test_the_sum_over_micro_batches_is_autograds_own(is_tied, recomputes):
     plain = make_model(is_tied)
     accumulation.use_in(changed := copy.deepcopy(plain))
+    accumulation.use_in_embeddings(changed)
     for model in (changed, plain):
         for ids in ([[3, 0, 3, 7]], [[7, 9]], [[]]):
             x = torch.tensor(ids, dtype=torch.int64)
@@ -39,6 +40,7 @@ def test_a_later_micro_batch_allocates_nothing_of_a_weights_size(is_tied, in_pla
     model, x = make_model(is_tied), torch.tensor([3, 5])
     if in_place:
         accumulation.use_in(model)
+        accumulation.use_in_embeddings(model)
     model(x).sum().backward()
     with torch.profiler.profile(profile_memory=True) as profile:
         model(x).sum().backward()

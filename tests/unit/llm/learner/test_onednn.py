@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from headrace.llm.learner import onednn
+from headrace.llm.model import cpu_kernels
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -36,7 +37,7 @@ def test_outputs_and_gradients_are_torchs_own(shape, is_trained):
 @pytest.mark.parametrize("maker", ["AuthenticAMD", "GenuineIntel"])
 @pytest.mark.parametrize("vectors", ["AVX2", "AVX512"])
 def test_it_is_chosen_only_on_amd_with_avx512(maker, vectors, monkeypatch):
-    monkeypatch.setattr(onednn, "read", lambda _: f"vendor_id : {maker}")
+    monkeypatch.setattr(cpu_kernels, "read", lambda _: f"vendor_id : {maker}")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
-    is_chosen = onednn.is_faster(torch.device("cpu"), torch.float32)
+    is_chosen = cpu_kernels.onednn_is_faster.__wrapped__()  # without its cache
     assert is_chosen == ((maker, vectors) == ("AuthenticAMD", "AVX512"))
