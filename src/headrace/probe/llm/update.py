@@ -54,7 +54,8 @@ def report_cost(
     )
     groups = sampled.with_gradient or [_with_advantages(sampled.groups[0])]
     flops = _FLOPS_PER_PARAMETER * shapes.parameters * llm.updates_per_batch
-    group_s = flops * fmean(map(_tokens, groups)) / _flops_per_second(llm, device)
+    speed = _flops_per_second(workload.job_shape().llm, device)  # in the dtype that was chosen
+    group_s = flops * fmean(map(_tokens, groups)) / speed
     count = min(math.ceil(trained), math.ceil(_USUAL_S / group_s))
     groups = groups[:count] if group_s < _LONGEST_S else []
 
