@@ -21,6 +21,8 @@ from headrace.llm.model.parts import Model, is_multimodal
 
 IMPLEMENTATION = "headrace"
 _SCORES_AT_ONCE = 1 << 26
+# The range in which a score may be rounded to 16 bits. Low ones seldom get any weight.
+_ROUNDED_SCORES = -96, 32
 # CUDA's kernel pads an unaligned mask at every call, and keeps each copy for the backward pass.
 _MASK_ALIGNMENT = 16
 
@@ -153,12 +155,28 @@ def heads_as_rows(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -
     return output.permute(2, 1, 0, 3).flatten(1, 2)[None]
 
 
+def attention_scores(q: Tensor, k: Tensor, options: Options) -> Tensor:
+    """Multiply scaled queries with keys, in float32 unless 16 bits are known to be enough.
+
+    Biases in the keys, as in Qwen2, can add thousands to every score. Rounding would then erase
+    the differences between them. Models with a cap or sinks were made for rounded scores.
+    """
+    if q.dtype == torch.float32 or not options.is_plain:
+        return q @ k.mT
+    if q.is_cpu:  # a GPU would have to stop for the check
+        lowest, highest = (scores := q @ k.mT).detach().aminmax()
+        if _ROUNDED_SCORES[0] < lowest.item() and highest.item() < _ROUNDED_SCORES[1]:
+            return scores
+    with torch.autocast(q.device.type, enabled=False):
+        return q.float() @ k.float().mT
+
+
 def attention_weights(parts: Sequence[Tensor], mask: Tensor, options: Options) -> Tensor:
     """Return the softmax of scaled scores, which are joined from `parts` of the keys.
 
     The mask covers the last part. Any sinks must already have one entry for each row of scores.
     """
-    *scores, last = (x.float() for x in parts)
+    *scores, last = parts if options.is_plain else (x.float() for x in parts)
     if cap := options.softcap:
         *scores, last = (torch.tanh(x / cap) * cap for x in (*scores, last))
     scores.append(last + mask)
@@ -178,7 +196,7 @@ def _explicit_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: 
     mask = mask.expand(*mask.shape[:-2], queries, -1)
 
     def attend(start: int, stop: int) -> Tensor:
-        scores = (q[:, :, start:stop] * options.scale) @ k.mT
+        scores = attention_scores(q[:, :, start:stop] * options.scale, k, options)
         own = options if sinks is None else options._replace(sinks=sinks[:, start:stop])
         return attention_weights([scores], mask[..., start:stop, :], own).to(v.dtype) @ v
 

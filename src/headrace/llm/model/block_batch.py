@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from headrace.llm.model.attention import additive_mask
+from headrace.llm.model.attention import Options, additive_mask, attention_scores, attention_weights
 
 LONGEST_SEQUENCE = 128
 MOST_QUERIES = 64
@@ -38,11 +38,12 @@ class BlockBatch:
         self._places[self._queries] = torch.arange(len(self._queries))
         self._mask = additive_mask(visible.repeat(k.shape[1], heads.shape[2], 1), q.dtype)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         """Map inputs of (1, heads, tokens, head_dim) to (1, tokens, heads, head_dim)."""
         queries = self._batch(q, self._queries)
         keys, values = self._batch(k, self._keys), self._batch(v, self._keys)
-        weights = torch.baddbmm(self._mask, queries, keys.mT, alpha=scale).softmax(-1)
+        scores = attention_scores(queries * options.scale, keys, options)
+        weights = attention_weights([scores], self._mask, options).to(v.dtype)
         output = (weights @ values).flatten(0, 1).index_select(0, self._places)
         return output.view(1, q.shape[2], q.shape[1], -1)
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.llm.model import block_batch, onednn_attention
+from headrace.llm.model import block_batch
 from headrace.llm.model.attention import (
     Attention,
     Options,
@@ -18,11 +18,11 @@ from headrace.llm.model.attention import (
     can_share_key_heads,
     heads_as_rows,
     masked_attention,
+    prefers_plain_products,
     run_body,
 )
 from headrace.llm.model.block_batch import BlockBatch
 from headrace.llm.model.delta_net import SHORTEST_SHARED_CHAIN, ChainScan, DeltaNet, Inputs, State
-from headrace.llm.model.onednn_attention import QueryBlock
 from headrace.llm.model.packing import PrefixTree, chains, pack
 from headrace.llm.model.parts import Model
 from headrace.llm.model.varlen_attention import VarlenPlan
@@ -80,7 +80,6 @@ class TreeAttention(Attention):
         self._depth = int(self._positions.max()) + 1
         self._block = block_size(self._depth, on_cpu=_on_cpu(device))
         self._blocks: dict[tuple[int | None, int], _Blocks] = {}
-        self._onednn_blocks: dict[tuple[int | None, int], list[QueryBlock]] = {}
         self._batches: dict[tuple[int | None, int, int], BlockBatch] = {}
 
     def run(self, model: Model) -> Tensor:
@@ -93,9 +92,9 @@ class TreeAttention(Attention):
             k, v = (torch.cat(pair, 2) for pair in zip(self._past[layer], (k, v), strict=True))
         window = options.window if options.window and options.window < self._depth else None
         options = options._replace(window=window)
-        if options.is_plain and _on_cpu(self._device) and onednn_attention.suits(q):
+        if options.is_plain and _on_cpu(self._device) and prefers_plain_products(q):
             is_short = self._depth <= block_batch.LONGEST_SEQUENCE
-            return (self._in_one_batch if is_short else self._on_onednn)(q, k, v, options)
+            return (self._in_one_batch if is_short else self._in_blocks)(q, k, v, options)
         # A causal kernel also attends from the tokens of the prefix, so it suits only a short one.
         is_causal = self._tree.is_one_sequence and self._prefix_length <= len(self._tree)
         if is_causal and not window and options.is_plain:
@@ -120,7 +119,7 @@ class TreeAttention(Attention):
         return VarlenPlan(self._tree, self._prefix_length, self._device)
 
     def _in_blocks(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-        by_head = options.is_plain and _on_cpu(self._device)
+        by_head = options.is_plain and _on_cpu(self._device) and not prefers_plain_products(q)
         window, groups = options.window, 1 if by_head else q.shape[1] // k.shape[1]
         if (window, groups) not in self._blocks:
             self._blocks[window, groups] = self._plan(window, groups, q.dtype)
@@ -138,14 +137,7 @@ class TreeAttention(Attention):
         if (kind := (options.window, q.shape[1], k.shape[1])) not in self._batches:
             seen = self._seen(options.window, block_batch.MOST_QUERIES)
             self._batches[kind] = BlockBatch(seen, q, k)
-        return self._batches[kind].attend(q, k, v, options.scale)
-
-    def _on_onednn(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-        kind = window, groups = options.window, q.shape[1] // k.shape[1]
-        if kind not in self._onednn_blocks:
-            seen = self._seen(window, min(self._block, onednn_attention.MOST_QUERIES))
-            self._onednn_blocks[kind] = [QueryBlock.of(*block, groups) for block in seen]
-        return onednn_attention.attend(q, k, v, self._onednn_blocks[kind], options.scale)
+        return self._batches[kind].attend(q, k, v, options)
 
     def _bounds(self, size: int) -> Iterator[tuple[int, int]]:
         """Yield the blocks. One that starts with a branch needs no keys of the branch before it."""

@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import tiny
 from decoding import PROMPTS, request, weights_of
 from headrace.config.llm import EngineArgs
 from headrace.llm.engines.native import onednn
+from headrace.llm.engines.native.buckets import Bucket
 from headrace.llm.engines.native.engine import NativeEngine
+from headrace.llm.engines.native.storage import LayerCache
 from headrace.llm.engines.protocol import StopConditions
 from headrace.llm.model import attention
 
@@ -47,6 +50,21 @@ def test_bfloat16_differs_only_by_rounding(model_folder, monkeypatch, plain_prod
     ]
     assert not engine.notes
     assert torch.cat(gaps).abs().mean() < 0.05
+
+
+@pytest.mark.parametrize("shared", [0, 20])
+def test_a_large_bias_in_the_keys_survives_bfloat16(monkeypatch, shared):
+    monkeypatch.setattr(attention, "onednn_is_faster", lambda: True)
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(1, 4, 64).bfloat16(), torch.randn(2, 2, 40, 64).bfloat16()
+    q[..., 0] = k[..., 0] = 128
+    prefix, own = torch.arange(40).tensor_split([shared])
+    bucket = Bucket(
+        own[None], torch.ones(1, 1, len(own), dtype=torch.bool), prefix if shared else None
+    )
+    actual = bucket.attend(q, LayerCache(k, v), attention.Options(0.125))
+    expected = F.scaled_dot_product_attention(q.double().view(2, 2, 64), k.double(), v.double())
+    assert (actual.view_as(expected) - expected).norm() < 0.01 * expected.norm()
 
 
 def test_a_model_that_reads_a_weight_directly_keeps_its_plain_layers(model_folder, monkeypatch):

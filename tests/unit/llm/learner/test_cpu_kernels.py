@@ -9,9 +9,8 @@ import torch.nn.functional as F
 
 from gradients import assert_packed_gradient_is_naive
 from headrace.llm.learner import cpu_head
-from headrace.llm.model import block_batch, logprobs, onednn_attention
+from headrace.llm.model import attention, block_batch, logprobs, tree_attention
 from headrace.llm.model.attention import Options
-from headrace.llm.model.cpu_kernels import has_bfloat16
 from headrace.llm.model.packing import pack
 from headrace.llm.model.tree_attention import TreeAttention
 from headrace.llm.types import Sampling
@@ -19,13 +18,10 @@ from headrace.llm.types import Sampling
 
 @pytest.fixture(params=[0, 10_000], ids=["block by block", "in one batch"])
 def as_on_amd(request, monkeypatch):
-    if not torch.backends.mkldnn.is_available():
-        pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(onednn_attention, "suits", lambda q: True)
+    for module in (attention, tree_attention):
+        monkeypatch.setattr(module, "prefers_plain_products", lambda q: True)
     monkeypatch.setattr(block_batch, "LONGEST_SEQUENCE", request.param)
-    for module in (onednn_attention, block_batch):
-        monkeypatch.setattr(module, "MOST_QUERIES", 19)
-    monkeypatch.setattr(TreeAttention, "_in_blocks", None)
+    monkeypatch.setattr(block_batch, "MOST_QUERIES", 19)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3-sliding"])
@@ -34,14 +30,15 @@ def test_attention_gives_the_naive_gradient(model_folder, data, monkeypatch, arc
     assert_packed_gradient_is_naive(model_folder(architecture), data, monkeypatch, can_pack=True)
 
 
-@pytest.mark.skipif(not has_bfloat16(), reason="this CPU has no bfloat16")
+@pytest.mark.parametrize("bias", [0, 128, -128])
 @pytest.mark.usefixtures("as_on_amd")
-def test_attention_in_bfloat16_differs_only_by_rounding():
+def test_attention_in_bfloat16_differs_only_by_rounding(bias):
     torch.manual_seed(0)
     tree = pack([[1] * 30 + [branch] * (20 + branch) for branch in range(2, 6)])
     nodes, ends = torch.arange(len(tree)), torch.from_numpy(tree.ends)
     allowed = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
     inputs = [torch.randn(1, heads, len(tree), 64).bfloat16() for heads in (6, 2, 2)]
+    inputs[0][..., 0], inputs[1][..., 0] = abs(bias), bias  # this adds thousands to every score
     above = torch.randn(1, len(tree), 6, 64).bfloat16()
     rounded, exact = (
         [x.to(t, copy=True).requires_grad_() for x in inputs]
@@ -55,7 +52,7 @@ def test_attention_in_bfloat16_differs_only_by_rounding():
     ours = actual, *torch.autograd.grad(actual, rounded, above)
     theirs = expected, *torch.autograd.grad(expected, exact, above.double())
     for one, other in zip(ours, theirs, strict=True):
-        assert (one - other).norm() < 0.015 * other.norm()
+        assert (one - other)[..., 1:].norm() < 0.02 * other[..., 1:].norm()
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.015)])

@@ -15,6 +15,7 @@ from headrace.llm.engines.native.storage import LayerCache
 from headrace.llm.model.attention import (
     Options,
     additive_mask,
+    attention_scores,
     attention_weights,
     masked_attention,
     prefers_plain_products,
@@ -61,21 +62,21 @@ class Bucket:
         q = (q * options.scale).unflatten(1, (heads, -1)).transpose(0, 1).contiguous()
         if options.sinks is not None:
             options = options._replace(sinks=options.sinks.view(heads, 1, -1, 1))
-        scores, mask = self._scores(q, stored.keys), self._mask.transpose(0, 1)
+        scores, mask = self._scores(q, stored.keys, options), self._mask.transpose(0, 1)
         if self.shared is None:
             weights = attention_weights([scores], mask, options).to(q.dtype)
             output = self._output(weights, stored.values)
         else:
             k, v = (x.index_select(1, self.shared) for x in stored)
-            common = (q.flatten(1, 2) @ k.mT).unflatten(1, (rows, -1))
+            common = torch.unflatten(attention_scores(q.flatten(1, 2), k, options), 1, (rows, -1))
             weights = attention_weights([common, scores], mask, options).to(q.dtype)
             output = self._output(weights[..., len(self.shared) :], stored.values)
             output.flatten(1, 2).baddbmm_(weights[..., : len(self.shared)].flatten(1, 2), v)
         return output.transpose(0, 1).flatten(1, 2)
 
-    def _scores(self, q: Tensor, keys: Tensor) -> Tensor:
+    def _scores(self, q: Tensor, keys: Tensor, options: Options) -> Tensor:
         if not self.in_place:
-            return q @ self._own(keys).mT
+            return attention_scores(q, self._own(keys), options)
         if self._pattern is None:
             self._pattern = _pattern(self.slots, keys, q.shape[2])
         table = keys.flatten(0, 1).T
