@@ -263,5 +263,6 @@ if __name__ == "__main__":
     part, device, folder = sys.argv[1:]
     tf.logging.disable_progress_bar()
     torch.manual_seed(0)
-    globals()[part](Setting(device, folder))
+    with counting.without_cpu_kernels():
+        globals()[part](Setting(device, folder))
     require(not {"ray", "vllm"} & sys.modules.keys(), "it imported Ray or vLLM")

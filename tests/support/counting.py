@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
@@ -71,6 +71,17 @@ class LiveBytes(TorchDispatchMode):
         return result
 
 
+@contextmanager
+def without_cpu_kernels():
+    """Make a CPU run the code that a GPU would."""
+    with (
+        mock.patch.object(cpu_head, "suits", return_value=False),
+        mock.patch.object(accumulation, "use_in_embeddings"),
+        mock.patch.object(attention, "onednn_is_faster", return_value=False),
+    ):
+        yield
+
+
 def shapes(config):
     with torch.device("meta"):
         return families.auto_class(config).from_config(config)
@@ -110,14 +121,12 @@ def peak_bytes(config, llm, prompt, groups=1):
             for n, length in enumerate(lengths)
         ]
         batch.append(tiny.as_group([group] * prompt, completions, [1.0] * llm.group_size))
-    with ExitStack() as stack:
+    with without_cpu_kernels(), ExitStack() as stack:
         for owner, name, stand_in in [
             (ModelSource, "model", load),
             (policy, "enable_fast_paths", assume_fast_paths),
             (policy, "rows_at_once", as_on_a_gpu(policy.rows_at_once)),
             (tree_attention, "_on_cpu", lambda device: False),
-            (cpu_head, "suits", lambda *_: False),
-            (accumulation, "use_in_embeddings", lambda model: None),
             (logprobs, "slices", lambda logits: [slice(0, None)]),
             (LLMLearner, "_gathered", lambda self, sums: {}),  # fake tensors have no values
         ]:

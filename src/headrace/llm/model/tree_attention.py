@@ -31,6 +31,7 @@ _SMALLEST_CPU_BLOCK = 96
 _SMALLEST_GPU_BLOCK = 1024
 # Each block copies the keys of its ancestors, so a long sequence must not span many.
 _BLOCKS_PER_SEQUENCE = 4
+_LONGEST_FOR_PLAIN_PRODUCTS = 4096  # their masks grow with the square of the length
 
 
 def _on_cpu(device: torch.device) -> bool:
@@ -92,7 +93,7 @@ class TreeAttention(Attention):
             k, v = (torch.cat(pair, 2) for pair in zip(self._past[layer], (k, v), strict=True))
         window = options.window if options.window and options.window < self._depth else None
         options = options._replace(window=window)
-        if options.is_plain and _on_cpu(self._device) and prefers_plain_products(q):
+        if options.is_plain and self._prefers_plain_products(q):
             is_short = self._depth <= block_batch.LONGEST_SEQUENCE
             return (self._in_one_batch if is_short else self._in_blocks)(q, k, v, options)
         # A causal kernel also attends from the tokens of the prefix, so it suits only a short one.
@@ -118,8 +119,12 @@ class TreeAttention(Attention):
     def _varlen(self) -> VarlenPlan:
         return VarlenPlan(self._tree, self._prefix_length, self._device)
 
+    def _prefers_plain_products(self, q: Tensor) -> bool:
+        is_short = self._depth <= _LONGEST_FOR_PLAIN_PRODUCTS
+        return is_short and _on_cpu(self._device) and prefers_plain_products(q)
+
     def _in_blocks(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-        by_head = options.is_plain and _on_cpu(self._device) and not prefers_plain_products(q)
+        by_head = options.is_plain and _on_cpu(self._device) and not self._prefers_plain_products(q)
         window, groups = options.window, 1 if by_head else q.shape[1] // k.shape[1]
         if (window, groups) not in self._blocks:
             self._blocks[window, groups] = self._plan(window, groups, q.dtype)
