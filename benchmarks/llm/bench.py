@@ -47,7 +47,7 @@ def in_new_process(name, *arguments):
 def side_by_side(work, options, name, seed, model, reward, *overrides):
     """Run Headrace, and then TRL on the same rows in the same order, in the same precision."""
     out = work / f"headrace-{name}-{seed}"
-    ours = run_headrace(out, f"seed={seed}", f"llm.model={model}", *overrides)
+    ours = run_headrace(out, f"seed={seed}", f"llm.model={model}", *overrides, dtype=options.dtype)
     groups = sorted(read_jsonl(out / "groups.jsonl"), key=lambda group: group["step"])
     train = sums("train")
     rows = [train[group["row"]] for group in groups]
@@ -134,8 +134,7 @@ def latency(work, options):
 
 def decode(work, options):
     """Run both engines in the vLLM environment, so that only the engine differs."""
-    model, counts = work / "endless", (32, 64)
-    dtype = in_new_process("fastest_dtype", model)
+    model, counts, dtype = work / "endless", (32, 64), options.dtype
     heading(
         f"Tokens/s in {dtype}: 50-token prompts, 64 new tokens",
         "engine",
@@ -158,14 +157,13 @@ def decode(work, options):
 
 def engines(work, options):
     """Run both engines in the vLLM environment, so that only the engine differs."""
-    dtype = in_new_process("fastest_dtype", work / "endless")
     speeds = "tokens/s while generating", "tokens/s overall"
     heading("8 synchronous steps of 32 completions, 32 tokens each", "engine", *speeds, *COSTS)
     for engine in ("native", "vllm"):
         out = work / f"engine-{engine}"
         settings = f"llm.model={work / 'endless'}", "steps=8", "rollout.max_staleness=0", NOISE
-        chosen = f"llm.engine={engine}", f"llm.dtype={dtype}"
-        run = run_headrace(out, *settings, *chosen, python=options.vllm)
+        settings = *settings, f"llm.engine={engine}"
+        run = run_headrace(out, *settings, dtype=options.dtype, python=options.vllm)
         tokens = 32 * sum(run.lengths)
         waited = sum(
             m["timing/wait_for_generation_buffer"] for m in read_jsonl(out / "metrics.jsonl")
@@ -188,6 +186,7 @@ def main():
     parser.add_argument("--vllm", required=True, help="a Python that has vLLM and Headrace")
     parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="by default, the faster")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's training rows, as JSONL")
     parser.add_argument("--long-steps", type=int, default=2, help="for gsm8k and tools")
     parser.add_argument("--long-groups", type=int, default=2, help="in each of those steps")
@@ -198,6 +197,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="headrace-bench-") as folder:
         in_new_process("save_endless", MODEL, Path(folder, "endless"))  # also downloads the model
         in_new_process("save_original", MODEL, Path(folder, "original"))
+        options.dtype = options.dtype or in_new_process("fastest_dtype", Path(folder, "original"))
         for name in options.cases:
             cases[name](Path(folder), options)
 

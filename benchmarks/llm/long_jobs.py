@@ -64,7 +64,8 @@ def _compare(work, options, call, title, model, rows, ours, theirs):
     data = out.with_suffix(".jsonl")
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     sizes = f"steps={options.long_steps}", f"llm.groups_per_step={groups}", "learner.lr=1e-7"
-    run = run_headrace(out, f"llm.model={model}", f"llm.data={data}", NOISE, *sizes, *ours)
+    settings = f"llm.model={model}", f"llm.data={data}", NOISE, *sizes, *ours
+    run = run_headrace(out, *settings, dtype=options.dtype)
     theirs |= {
         "groups": groups,
         "rows_at_once": _PEERS_ROWS_AT_ONCE,

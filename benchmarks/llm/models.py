@@ -106,7 +106,6 @@ def few_shot_prefix(folder, problems, tokens):
 
 
 def fastest_dtype(folder):
-    """Return what `llm.dtype=auto` chooses on this CPU."""
     width = transformers.AutoConfig.from_pretrained(folder).hidden_size
     return "bfloat16" if bfloat16_is_faster(width) else "float32"
 

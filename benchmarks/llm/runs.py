@@ -84,7 +84,8 @@ def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def run_headrace(out, *overrides, python=sys.executable):
+def run_headrace(out, *overrides, dtype="float32", python=sys.executable):
+    overrides = f"llm.dtype={dtype}", *overrides
     program = Path(python).with_name("headrace")
     command = [program, "train", "arithmetic", "eval.every=0", "checkpoint.every=0", *overrides]
     total, peak = measure([*command, "--out", out], out.with_suffix(".log"))
@@ -99,7 +100,7 @@ def run_headrace(out, *overrides, python=sys.executable):
         turns=fmean(line.get("completion/turns_mean", 1) for line in metrics),
         computed_tokens=sum(line["policy/computed_tokens"] for line in metrics),
         completions=8 * len(read_jsonl(out / "groups.jsonl")) // len(metrics),
-        dtype="bfloat16" if "speed/cpu_bfloat16" in metrics[0] else "float32",
+        dtype=dtype,
     )
 
 

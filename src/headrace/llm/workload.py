@@ -40,6 +40,10 @@ from headrace.runtime.address import is_on_one_machine
 from headrace.runtime.roles import RoleSpec, with_factories
 from headrace.telemetry.trackers import Example
 
+# Most checkpoints hold bfloat16 values, so rounding hides an update until it has reached half of
+# the gap to the next one. Adam moves a weight by at most about the learning rate in each step.
+_LEAST_CHANGE_FOR_BFLOAT16 = 2e-3
+
 
 def checked_workload(
     config: Config,
@@ -319,6 +323,8 @@ def _uses_bfloat16_on_cpu(
         return False
     if before := resume.cpu_dtype(start):
         return before == "bfloat16"
+    if not llm.lora_rank and config.learner.lr * config.steps < _LEAST_CHANGE_FOR_BFLOAT16:
+        return False
     is_local = llm.engine == "native" and is_on_one_machine(config)
     return is_local and bfloat16_is_faster(model.shapes.get_input_embeddings().weight.shape[1])
 

@@ -44,6 +44,17 @@ def test_float32_can_be_asked_for(config, tmp_path, cpu_with):
         assert not is_rounded(trainer.step())
 
 
+@pytest.mark.parametrize(
+    ("steps", "rank", "dtype"), [(20, 0, "auto"), (200, 0, "bfloat16"), (20, 4, "bfloat16")]
+)
+def test_a_run_whose_updates_would_be_rounded_away_stays_in_float32(
+    config, cpu_with, steps, rank, dtype
+):
+    cpu_with(2.0)
+    settings = config(steps=steps, learner={"lr": 2e-5}, llm={"lora_rank": rank})
+    assert workload_of(settings).job_shape().llm.dtype == dtype
+
+
 def test_a_narrow_model_stays_in_float32(cpu_with):
     cpu_with(9.0)
     assert [cpu_kernels.bfloat16_is_faster(width) for width in (16, 32)] == [False, True]

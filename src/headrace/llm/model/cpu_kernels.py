@@ -60,10 +60,14 @@ def _bfloat16_gain() -> float:
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    """Return the shortest of several timings, since other processes can only lengthen one."""
-    times = []
-    for _ in range(_TIMINGS):
-        began = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - began)
+    """Return the least CPU time on one thread, as workers that are starting occupy other cores."""
+    times, threads = [], torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        for _ in range(_TIMINGS):
+            began = time.thread_time()
+            work()
+            times.append(time.thread_time() - began)
+    finally:
+        torch.set_num_threads(threads)
     return min(times)
