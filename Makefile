@@ -75,8 +75,8 @@ TEST_TOOLS = $(UV) pip install --quiet --python $(@D) hypothesis pytest-timeout 
 
 .venv-lowest/.installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --clear --python $(OLDEST_PYTHON) $(@D)
-	$(LOWEST) '.[train,datasets,math,openenv,reasoning-gym,s3,skyrl,tensorboard,wandb]'
-	$(TEST_TOOLS) anthropic openai
+	$(LOWEST) '.[train,datasets,math,onnx,openenv,pettingzoo,reasoning-gym,s3,skyrl,tensorboard,video,wandb]'
+	$(TEST_TOOLS) anthropic onnxruntime openai
 	touch $@
 
 .venv-lowest-base/.installed: pyproject.toml | $(UV)
@@ -155,12 +155,18 @@ bench-saving: install
 	.venv-trl/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
-bench-gym: install .venv-gym-peers/.installed
-	$(BIN)/python benchmarks/gym/bench.py --peer .venv-gym-peers/bin/python $(ARGS)
+bench-gym: .venv-gym-peers/.installed .venv-sample-factory/.installed
+	$(OFFLINE) .venv-gym-peers/bin/python -u benchmarks/gym/bench.py \
+		--sample-factory .venv-sample-factory/bin/python $(ARGS)
 
-.venv-gym-peers/.installed: benchmarks/gym/requirements.txt
-	$(PYTHON) -m venv .venv-gym-peers
-	.venv-gym-peers/bin/python -m pip install --quiet --requirement $<
+.venv-gym-peers/.installed: benchmarks/gym/requirements.txt pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --requirement $< --editable .
+	touch $@
+
+.venv-sample-factory/.installed: benchmarks/gym/sample-factory.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
 bench-learning: install

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from headrace.analysis.answers import NOT_COMPARABLE, accuracy_change, answers_file, write_answers
+from headrace.analysis.videos import video_file, video_in, write_video
 from headrace.checkpoint import rundir
 from headrace.checkpoint.manifest import (
     MANIFEST,
@@ -74,7 +75,11 @@ def score(
         if config.llm:
             stack.enter_context(for_scoring(config, config.llm, folder))
         # A run's data is read as a resume would read it.
-        workload = workload_of(config, saved and replace(saved, resumes=True))
+        start = replace(saved, resumes=True) if saved else initial if config.gym else None
+        if config.eval.video and not out:
+            note("to record the video, add --out DIR")
+            config.eval.video = False
+        workload = workload_of(config, start)
         if initial:
             require_same_meaning(initial, workload.identity())
         for message in workload.notes:
@@ -83,13 +88,13 @@ def score(
         tasks = workload.eval_tasks(config.evaluators or config.rollout.workers or 1)
         groups = _evaluated(workload, folder, tasks)
     metrics, answers = workload.summarise_eval(groups), workload.answers(groups)
-    if saved and step and answers and (start := _first_answers(path, saved)):
-        metrics |= (change := accuracy_change(start, answers, config.set_names))
+    if saved and step and answers and (first := _first_answers(path, saved)):
+        metrics |= (change := accuracy_change(first, answers, config.set_names))
         if not change:
             note(NOT_COMPARABLE)
     metrics = {"eval/version": step, **metrics}
     if out:
-        _save(out, step, metrics, answers)
+        _save(out, step, metrics, answers, video_in(groups))
     return source.folder if (source := saved or initial) else None, metrics
 
 
@@ -215,7 +220,7 @@ def _require_unused(out: Path, step: int) -> None:
     """Refuse a folder in which the results cannot be saved, before any time is spent on them."""
     if rundir.is_run(out):
         raise InputError(f"{out} is a run, which has its own evaluations; choose another --out")
-    for path in (answers_file(out, step), metrics_file(out, step)):
+    for path in (answers_file(out, step), video_file(out, step), metrics_file(out, step)):
         if path.exists():
             raise InputError(f"{path} already exists; delete it, or choose another --out")
     existing = next(folder for folder in (out, *out.parents) if folder.exists())
@@ -223,12 +228,16 @@ def _require_unused(out: Path, step: int) -> None:
         raise InputError(f"{existing} is not a folder that you can write to; choose another --out")
 
 
-def _save(out: Path, step: int, metrics: Metrics, answers: list[dict[str, Any]]) -> None:
+def _save(
+    out: Path, step: int, metrics: Metrics, answers: list[dict[str, Any]], video: bytes | None
+) -> None:
     _require_unused(out, step)  # another evaluation may have ended meanwhile
     try:
         out.mkdir(parents=True, exist_ok=True)
         if answers:
             write_answers(answers_file(out, step), answers)
+        if video:
+            write_video(video_file(out, step), video)
         metrics_file(out, step).write_text(json.dumps(finite(metrics), indent=2) + "\n", "utf-8")
     except OSError as error:
         raise InputError(f"cannot write to {out}: {error.strerror}") from None

@@ -118,6 +118,18 @@ class Trainer:
         tasks = self._context.workload.generation_tasks(prompts)
         return [group.payload for group in self._run_tasks(tasks)]
 
+    def call_envs(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every Gymnasium environment that trains, and return their results.
+
+        The call is repeated on the environments of a worker that is replaced, and after a resume.
+        If it fails, this raises `InputError`, and the run can go on.
+        """
+
+        def on_workers(function: Callable[[Any, int], Any]) -> list[Any]:
+            return self._until_done(lambda loop: loop.on_rollout_workers(function))
+
+        return self._context.workload.call_envs(on_workers, name, args, kwargs)
+
     def save(self) -> Path | str:
         """Write a checkpoint of this step, unless there is one. Returns its path, or its URL."""
         with self._running():
@@ -259,10 +271,13 @@ class Trainer:
         return metrics is not None
 
     def _run_tasks(self, tasks: list[Task]) -> list[Group]:
+        return self._until_done(lambda loop: loop.evaluator.run_now(tasks))
+
+    def _until_done(self, work: Callable[["Loop"], T]) -> T:
         with self._running():
-            while (groups := self._attempt(lambda loop: loop.evaluator.run_now(tasks))) is None:
+            while (result := self._attempt(work)) is None:
                 pass
-        return groups
+        return result
 
     def _attempt(self, work: Callable[["Loop"], T]) -> T | None:
         """Return the result of `work`, or None if it failed and every worker was restarted."""

@@ -70,7 +70,7 @@ def check_job(
         def gym_workload(start: Checkpoint | None) -> "Workload | None":
             from headrace.gym.workload import GymWorkload
 
-            return GymWorkload(config, gym, env) if env else None
+            return GymWorkload(config, gym, env, start) if env else None
 
         return gym_workload
 
@@ -155,7 +155,8 @@ def worker_checks(config: Config) -> Callable[[], list[Check]] | None:
     if config.rollout.workers or config.evaluators:
         with ignoring(Exception, because="starting the workers will say what cannot be pickled"):
             pickled = cloudpickle.dumps(_without_rows(config))
-            return functools.partial(_check_on_node, pickled, pack(user_code(config)))
+            code = pack(user_code(config))
+            return functools.partial(_check_on_node, pickled, code, _registered_ids(config))
     return None
 
 
@@ -166,8 +167,20 @@ def _without_rows(config: Config) -> Config:
     return config.model_copy(update=changes | {"llm": config.llm and config.llm.without_rows()})
 
 
-def _check_on_node(pickled: bytes, code: CodeBundle) -> list[Check]:
+def _registered_ids(config: Config) -> dict[str, bytes]:
+    if not config.gym:
+        return {}
+    from headrace.gym.envs.registry import pickled_registry
+
+    return pickled_registry()
+
+
+def _check_on_node(pickled: bytes, code: CodeBundle, ids: dict[str, bytes]) -> list[Check]:
     with tempfile.TemporaryDirectory(prefix="headrace-") as folder, unpacked(code, Path(folder)):
+        if ids:
+            from headrace.gym.envs.registry import register_missing
+
+            register_missing(ids)
         return _check_user_code(pickle.loads(pickled))
 
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from headrace.analysis.answers import EVALS, answered_steps, answers_file
+from headrace.analysis.videos import VIDEOS, filmed_steps, video_file
 from headrace.checkpoint.manager import CheckpointManager
 from headrace.checkpoint.manifest import Checkpoint, find_checkpoint, named_in_settings, steps_in
 from headrace.checkpoint.rundir import next_file
@@ -90,11 +91,15 @@ def roll_back(out: Path, saved: Checkpoint | None) -> None:
         # The old logs are kept, in case the checkpoints are only out of reach.
         if saved is None and path.exists() and path.stat().st_size:
             path.rename(next_file(out / "logs", path.stem, path.suffix))
-    if saved is None and answered_steps(out):
-        (out / EVALS).rename(next_file(out / "logs", EVALS, ""))
-    for later in answered_steps(out):
-        if later > (saved.step if saved else -1):
-            answers_file(out, later).unlink()
+    for name, steps, path_of in (
+        (EVALS, answered_steps, answers_file),
+        (VIDEOS, filmed_steps, video_file),
+    ):
+        if saved is None and steps(out):
+            (out / name).rename(next_file(out / "logs", name, ""))
+        for later in steps(out):
+            if later > (saved.step if saved else -1):
+                path_of(out, later).unlink()
     _truncate(out / "groups.jsonl", step)
     last = _truncate(out / "metrics.jsonl", step)
     # A step's line is written after its checkpoint, which therefore holds a copy.

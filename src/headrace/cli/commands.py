@@ -194,8 +194,11 @@ def export(
         float | None,
         typer.Option(help="With --episodes, take those with at least this reward instead."),
     ] = None,
+    onnx: Annotated[
+        bool, typer.Option("--onnx", help="Write a Gymnasium policy, as DEST/policy.onnx.")
+    ] = False,
 ) -> None:
-    """Export a language model for transformers and vLLM, or a run's episodes for SFT."""
+    """Export a language model, a run's episodes for SFT, or a Gymnasium policy as ONNX."""
     from headrace.checkpoint.manifest import find_checkpoint
     from headrace.checkpoint.rundir import local_path
     from headrace.llm import export as exporting
@@ -203,6 +206,11 @@ def export(
     from headrace.workloads import require_versions
 
     destination = local_path(destination, "DEST", "export to a folder, and then upload that")
+    if onnx:
+        if adapter or base or episodes or min_reward is not None:
+            raise InputError("--onnx is for a Gymnasium policy, and takes no other option")
+        _export_onnx(path, destination)
+        return
     if episodes and (adapter or base):
         raise InputError("--adapter and --base are for a model; leave them out with --episodes")
     if episodes:
@@ -215,3 +223,18 @@ def export(
     require_versions(["torch", "transformers", "huggingface-hub", "peft"], by="export")
     exporting.export(saved, destination, adapter=adapter, base=base)
     print(f"checkpoint  {saved.folder}\nexported    {destination}")
+
+
+def _export_onnx(path: str, destination: Path) -> None:
+    from headrace.checkpoint.manifest import find_checkpoint
+    from headrace.workloads import require_versions
+
+    if find_checkpoint(path).is_llm:
+        raise InputError("--onnx is for a Gymnasium policy; leave it out for a language model")
+    require_versions(["torch"], by="export")
+    from headrace.gym.onnx_export import export_onnx
+    from headrace.gym.saved import read_policy
+
+    file, signature = export_onnx(saved := read_policy(path), destination)
+    rows = {"checkpoint": saved.where, "exported": file, **signature}
+    say("".join(f"{label:<11} {text}\n" for label, text in rows.items()))

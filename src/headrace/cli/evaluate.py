@@ -30,6 +30,7 @@ def evaluate(
     Overrides, such as eval.episodes=100, change the evaluation's settings.
     """
     from headrace.analysis.answers import answers_file
+    from headrace.analysis.videos import video_file
     from headrace.checkpoint.rundir import local_path
     from headrace.evaluate import metrics_file, score
     from headrace.telemetry.jsonl import finite
@@ -39,6 +40,8 @@ def evaluate(
     checkpoint, metrics = score(source, overrides or [], out)
     step, has_answers = int(metrics["eval/version"]), "eval/accuracy" in metrics
     files = {"answers": str(answers_file(out, step))} if out and has_answers else {}
+    if out and video_file(out, step).exists():
+        files["video"] = str(video_file(out, step))
     files |= {"metrics": str(metrics_file(out, step))} if out else {}
     if as_json:
         print(
@@ -47,7 +50,8 @@ def evaluate(
         return
     rows = [("checkpoint", str(checkpoint or "none: the weights before training"))]
     for name, value in metrics.items():
-        label = name.removeprefix("eval/").replace("_", " ")
+        label = name.removeprefix("eval/")
+        label = label if label.startswith("info/") else label.replace("_", " ")
         if name.startswith("eval/reward_mean"):  # scripts read this line as a bare number
             rows.append((label, f"{value:g}"))
         elif f"{name}_low" in metrics:

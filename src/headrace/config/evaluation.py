@@ -8,7 +8,7 @@ from headrace.config.llm import LLMConfig
 from headrace.config.mix import checked_name, is_mix
 from headrace.config.objects import Arguments
 from headrace.config.rows import Rows, RowSource, as_source, recorded_source
-from headrace.config.section import Section
+from headrace.config.section import Location, Section
 
 UNNAMED_SET = "eval"
 _Source = str | list[str] | InstanceOf[Rows]
@@ -81,6 +81,12 @@ class EvalConfig(Section):
     max_episode_steps: int = Field(100_000, ge=1)
     """For Gymnasium: an episode is cut off after this many steps, in case the environment has no
     time limit of its own.
+    """
+    video: bool = False
+    """For Gymnasium: if true, each evaluation also records one episode, in `videos/step-N.webp`."""
+    opponent: Location = "random"
+    """For a PettingZoo game: who plays the other agents. It is `random`, `self`, or a checkpoint or
+    a run.
     """
 
     @property

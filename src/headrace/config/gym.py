@@ -1,10 +1,10 @@
 """The settings for training on a Gymnasium environment."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from headrace.config.objects import Arguments, Code
+from headrace.config.objects import Arguments, Code, Codes
 from headrace.config.section import Section
 
 
@@ -13,11 +13,15 @@ class GymConfig(Section):
 
     env: Code
     """The environment: a Gymnasium id, `file.py:Class`, `module:Class`, or a Python class or
-    factory.
+    factory. It may also create a PettingZoo game, which is then learnt by self-play.
     """
     env_config: Arguments = Field(default_factory=dict)
     """Keyword arguments for the environment. If its first parameter is named `config`, as in RLlib,
     it gets them as one dict.
+    """
+    wrappers: Codes = Field(default_factory=list)
+    """Functions or classes that each take an environment and return one, from the innermost to the
+    outermost: `file.py:NAME`, `gymnasium.wrappers:NAME`, or Python objects.
     """
     envs_per_worker: int = Field(16, ge=1)
     """The number of environments that each rollout worker steps together."""
@@ -39,6 +43,12 @@ class GymConfig(Section):
     """The widths of the hidden layers of the policy network, and of the separate value network."""
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
     """The activation function between the hidden layers: `tanh`, `relu`, `elu` or `silu`."""
+    recurrent: Literal["lstm", "gru"] | None = None
+    """Gives the policy and the value network each a memory, `lstm` or `gru`, which is as wide as
+    the first hidden layer.
+    """
+    sequence_length: int = Field(64, ge=1)
+    """With `recurrent`: the most steps through which a gradient goes back in time."""
     model: Code | None = None
     """Your own `nn.Module`, in place of the built-in networks: `file.py:Class`, or a Python class
     or factory.
@@ -72,3 +82,13 @@ class GymConfig(Section):
     """If true, rewards are divided by the running standard deviation of the discounted return.
     Metrics still show the true rewards.
     """
+    past_versions: int = Field(16, ge=0, le=1000)
+    """For a PettingZoo game: the most past versions that are kept as opponents, for half of the
+    training games. With 0, the policy plays only its current self.
+    """
+
+    @model_validator(mode="after")
+    def _memory_is_for_the_built_in_networks(self) -> Self:
+        if self.recurrent and self.model:
+            raise ValueError("recurrent is for the built-in networks; set it or model, not both")
+        return self

@@ -8,7 +8,14 @@ from headrace.errors import InputError, abridged
 
 _TRAINING = ("step", "restarts", "reward/mean", "reward/std")
 _EVALUATION = ("version", "reward_mean", "reward_std", "length_mean")
-_GYM_EVALUATION = ("episodes", "reward_mean_low", "reward_mean_high")
+_GYM_EVALUATION = (
+    "episodes",
+    "reward_mean_low",
+    "reward_mean_high",
+    "win_rate",
+    "draw_rate",
+    "loss_rate",
+)
 _LLM_EVALUATION = (
     *("rows", "unscored", "judged", "paired_rows", "reward_failed"),
     *("length_max", "truncation_rate", "turns_mean"),
@@ -21,8 +28,10 @@ _OPEN_PREFIXES = (
 
 
 def is_held_out_loss(name: str) -> bool:
-    """Whether a metric is one that should fall. A reward's own number may be named `loss` too."""
-    return name.startswith("eval/") and name.endswith("/loss") and "/rewards/" not in name
+    """Whether a metric is one that should fall. A user's own number may be named `loss` too."""
+    is_users = "/rewards/" in name or name.startswith("eval/info/")
+    is_loss = name.startswith("eval/") and name.endswith("/loss") and not is_users
+    return is_loss or name == "eval/loss_rate"
 
 
 def named_metrics(config: Config) -> Iterator[tuple[str, str]]:
@@ -57,7 +66,7 @@ def _known(config: Config) -> tuple[list[str], tuple[str, ...]]:
     """Return the names that the run may log, and the prefixes of the others."""
     if config.gym:
         evaluation = [f"eval/{name}" for name in (*_EVALUATION, *_GYM_EVALUATION)]
-        return [*_TRAINING, "env_steps", *evaluation], _OPEN_PREFIXES
+        return [*_TRAINING, "env_steps", *evaluation], (*_OPEN_PREFIXES, "info/", "eval/info/")
     samples = config.eval.samples
     sizes = {samples, *(2**power for power in range(samples.bit_length()))} - {1}
     estimates = ["accuracy", "accuracy_change", *(f"pass@{k}" for k in sizes)]

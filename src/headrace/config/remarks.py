@@ -37,10 +37,13 @@ def _ignored(config: Config) -> Iterator[tuple[str, list[str]]]:
         yield "in a Gymnasium run", ["eval.samples", "eval.temperature", "eval.pass_reward"]
         if config.rollout.reward_processes:  # with 0, the run does as it was told
             yield "in a Gymnasium run", ["rollout.reward_processes"]
+        if not gym.recurrent:
+            yield "until gym.recurrent is set", ["gym.sequence_length"]
         if gym.model:
             yield "with your own gym.model", ["gym.hidden", "gym.activation"]
     if llm := config.llm:
         for_gym = ["eval.episodes", "eval.deterministic", "eval.max_episode_steps"]
+        for_gym += ["eval.video", "eval.opponent"]
         yield "in a language-model run", for_gym
         if llm.engine != "vllm":
             yield "without llm.engine=vllm", ["llm.weight_transfer", "llm.keep_kv_cache"]

@@ -16,6 +16,7 @@ BUILTIN = "builtin:"  # The prefix of a data set that Headrace generates.
 HUB = "hf:"  # The prefix of a data set on the Hugging Face Hub.
 REASONING_GYM = "reasoning-gym:"  # The prefix of rows that the library of that name generates.
 EPISODES = f"{BUILTIN}episodes"  # Rows of only a seed, for an environment that sets the task.
+BUILT_IN_OPPONENTS = "random", "self"  # Any other `eval.opponent` is a path.
 
 Text = Annotated[str, Field(min_length=1)]
 Location = Annotated[

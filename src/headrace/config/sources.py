@@ -22,7 +22,7 @@ from headrace.config.mix import is_mix
 from headrace.config.objects import OBJECT
 from headrace.config.schema import settings_of
 from headrace.config.secrets import PLACEHOLDER, SETS, VARIABLE, Keys, Redaction, redacted_line
-from headrace.config.section import BUILTIN, HUB, REASONING_GYM
+from headrace.config.section import BUILT_IN_OPPONENTS, BUILTIN, HUB, REASONING_GYM
 from headrace.config.variables import value_at
 from headrace.errors import InputError, abridged, suggest
 from headrace.recipes import recipes
@@ -42,12 +42,21 @@ CODE = (
     "llm.advantage",
     "llm.loss",
     "gym.env",
+    "gym.wrappers",
     "gym.model",
 )
 """The settings that may name the user's code."""
-_COMMAND = "llm.agent_command"
+_COMMAND, _OPPONENT = "llm.agent_command", "eval.opponent"
 _MODELS = ("llm.model", "llm.teacher")
-_PATHS = (*_MODELS, "llm.data", "eval.data", "checkpoint.dir", "checkpoint.init_from", _COMMAND)
+_PATHS = (
+    *_MODELS,
+    "llm.data",
+    "eval.data",
+    "checkpoint.dir",
+    "checkpoint.init_from",
+    _COMMAND,
+    _OPPONENT,
+)
 
 
 class Sources:
@@ -262,4 +271,5 @@ def _anchored(name: str, value: Any, base: Path) -> Any:
         is_path = value.startswith((".", "~")) or os.path.exists(absolute(value))  # noqa: PTH110
         return absolute(value) if is_path else value
     is_named = value.startswith((BUILTIN, HUB, REASONING_GYM)) or "://" in value
+    is_named |= name == _OPPONENT and value in BUILT_IN_OPPONENTS
     return value if is_named else absolute(value)

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 WriteFiles = Callable[[Path], None]
 """Writes some of a checkpoint's files into a folder."""
+OnWorkers = Callable[[Callable[[Any, int], Any]], list[Any]]
+"""Runs a function of a rollout worker and its index on each of them, and returns the results."""
 
 
 class Role(Protocol):
@@ -165,6 +167,11 @@ class Workload(Protocol):
 
     def generation_tasks(self, prompts: Iterable[Any]) -> list[Task]:
         """Return a task for each prompt, whose group has a completion as its payload."""
+
+    def call_envs(
+        self, on_workers: OnWorkers, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[Any]:
+        """Call a method of every training environment. A user's mistake raises `InputError`."""
 
     def check(self, group: Group) -> None:
         """Inspect a training group on arrival. Raises `RunError` if the run cannot learn."""

@@ -77,6 +77,8 @@ class Group:
     """Messages for the user, by kind. Only the first of each kind is shown."""
     needs_logprobs: bool = False
     """Whether a `TokenScorer` has yet to score its tokens."""
+    video: bytes | None = None
+    """For an evaluation's group, an animated WebP image of its episode."""
 
     @property
     def source(self) -> str:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from headrace.gym.envs.codec import Array, Observations
+from headrace.gym.envs.codec import Observations
+from headrace.gym.envs.spaces import Array
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,7 @@ class FragmentTask:
     seed: tuple[int, ...]
     episodes: int = 0
     """The number of episodes to evaluate. With 0, the worker collects a fragment."""
+    is_video: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,3 +42,5 @@ class Fragment:
 
     final_obs: Observations
     """The observation that followed each `bootstrap` transition, in the same order."""
+    states: Array | None = None
+    """A recurrent network's state in each environment, before the fragment's first step."""

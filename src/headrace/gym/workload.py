@@ -4,34 +4,44 @@ import functools
 import itertools
 import math
 import re
-import statistics
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from headrace.analysis.intervals import mean_interval, with_interval
+from headrace.checkpoint.manifest import Checkpoint
 from headrace.checks.host import Footprint
 from headrace.config import Config
 from headrace.config.gym import GymConfig
 from headrace.config.objects import recorded
-from headrace.core.protocols import RolloutWorker, TokenScorer
+from headrace.config.section import BUILT_IN_OPPONENTS
+from headrace.core.protocols import OnWorkers, RolloutWorker, TokenScorer
 from headrace.core.types import PROCESS_BYTES, Group, Metrics, ResourceEstimate, Shortfall, Task
 from headrace.errors import InputError
+from headrace.gym.env_calls import EnvCall, EnvCalls
+from headrace.gym.envs.codec import REVISION
 from headrace.gym.envs.factory import CheckedEnv
+from headrace.gym.episodes import EpisodeMetrics
 from headrace.gym.models.actor_critic import ActorCritic, ModelSpec
-from headrace.gym.policy import NETWORK_SETTINGS, load_weights
 from headrace.gym.ppo.learner import PPOLearner
 from headrace.gym.rollout.worker import GymRollout
+from headrace.gym.saved import (
+    NETWORK_SETTINGS,
+    SavedPolicy,
+    load_weights,
+    read_opponent,
+    revision_of,
+)
 from headrace.gym.types import FragmentTask
 from headrace.runtime.roles import RoleSpec, with_factories
+from headrace.sandbox.user_code import as_input_error, deserialize
 from headrace.telemetry.trackers import Example
 
-_RECENT_EPISODES = 100
-_TRAIN, _EVAL = range(2)  # training and evaluation draw separate random streams from one seed
+_TRAIN, _EVAL, _VIDEO, _CALL = range(4)  # each draws a separate random stream from one seed
 _MASK_SOURCES = {
     "observation": "the observation's action_mask",
     "info": 'info["action_mask"]',
@@ -48,14 +58,32 @@ class GymWorkload:
     replace_zero_variance = sends_directly = saves_hf_model = False
     trains_on_samples = True
 
-    def __init__(self, config: Config, gym: GymConfig, env: CheckedEnv) -> None:
+    def __init__(
+        self, config: Config, gym: GymConfig, env: CheckedEnv, start: Checkpoint | None = None
+    ) -> None:
+        if start:
+            env = replace(env, codec=env.codec.at_revision(revision_of(start)))
+        stored = start.manifest.get("workload", {}) if start and start.resumes else None
+        # A run from before the cap existed goes on without it.
+        self._caps_traces = stored is None or stored.get("caps_traces", False)
+        self._calls = EnvCalls((stored or {}).get("env_calls", []))
+        self._opponent = _opponent(config, gym, env)
         self.groups_per_step = max(config.rollout.workers, 1)
         self.blank_record: dict[str, Any] = {"env_steps": 0, "lengths": []}
         self.env_vars: dict[str, str] = {}
         source = env.codec.mask_source
         self.notes = [f"actions are masked by {_MASK_SOURCES[source]}"] if source else []
+        self.notes += [
+            f"call_envs({name!r}) is not repeated, as a checkpoint cannot hold its arguments; call "
+            "it again"
+            for name in self._calls.lost
+        ]
+        if env.codec.revision == 1 and env.codec.at_revision(REVISION).differs_from_revision_1:
+            self.notes.append("actions and images are scaled as when these weights were trained")
         # Workers get the user's environment and network only through `env` and the model spec.
-        self._gym = gym.model_copy(update={"env": "", "env_config": {}, "model": None})
+        self._gym = gym.model_copy(
+            update={"env": "", "env_config": {}, "wrappers": [], "model": None}
+        )
         self._config = config.model_copy(update={"gym": self._gym})
         self._env = env
         settings = {key: getattr(gym, key) for key in NETWORK_SETTINGS}
@@ -65,7 +93,7 @@ class GymWorkload:
         self._identity = {
             "gym.env": env_spec.id if isinstance(env_spec, EnvSpec) else _short_name(gym.env),
             "gym.model": _short_name(gym.model or "unset"),
-            "gym.env's spaces": f"{codec.observation_space.shape}, {codec.outputs} outputs",
+            "gym.env's spaces": f"{codec.observation_space.shape}, {codec.actions.outputs} outputs",
             **{f"gym.{key}": str(value) for key, value in settings.items()},
         }
         self.restore({})
@@ -102,21 +130,32 @@ class GymWorkload:
         return None
 
     def rollout_factory(self) -> Callable[[], GymRollout]:
-        return functools.partial(GymRollout, self._env, self._spec, self._config)
+        return functools.partial(
+            GymRollout, self._env, self._spec, self._config, self._opponent, self._calls.made
+        )
 
     def learner_factory(self) -> Callable[..., PPOLearner]:
         config = self._config
-        return functools.partial(PPOLearner, self._spec, self._gym, config.learner, config.seed)
+        return functools.partial(
+            PPOLearner,
+            self._spec,
+            self._gym,
+            config.learner,
+            config.seed,
+            is_game=self._env.is_game,
+            caps_traces=self._caps_traces,
+        )
 
     def identity(self) -> dict[str, str]:
         return dict(self._identity)
 
     def state(self) -> dict[str, Any]:
-        return {"env_steps": self._env_steps, "episodes": self._episodes, "recent": [*self._recent]}
+        own = {"caps_traces": self._caps_traces, "env_calls": self._calls.state()}
+        return self._episodes.state() | own
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._recent: deque[tuple[float, int]] = deque(state.get("recent", []), _RECENT_EPISODES)
-        self._env_steps, self._episodes = state.get("env_steps", 0), state.get("episodes", 0)
+        """The calls are kept, since the program that made them has not been rolled back."""
+        self._episodes = EpisodeMetrics(state)
 
     def saved_rollout(self, checkpoint: Path | None) -> RolloutWorker:
         rollout = self.rollout_factory()()
@@ -137,10 +176,32 @@ class GymWorkload:
         episodes = self._config.eval.episodes
         shares = [len(range(index, episodes, workers)) for index in range(min(workers, episodes))]
         # Every evaluation starts from the same states, so only the policy changes the score.
-        return [
+        tasks = [
             Task({"evaluation": index}, FragmentTask((self._config.seed, _EVAL, index), share))
             for index, share in enumerate(shares)
         ]
+        video = Task({"video": 0}, FragmentTask((self._config.seed, _VIDEO), 1, is_video=True))
+        return [*tasks, video] if self._env.for_video else tasks
+
+    def call_envs(
+        self, on_workers: OnWorkers, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[Any]:
+        if not isinstance(name, str):
+            raise InputError(f"call_envs takes the name of a method, not a {type(name).__name__}")
+        call, seed = EnvCall(name, args, kwargs), self._config.seed
+        if is_remote := self._config.rollout.workers > 0:
+            with as_input_error(f"call_envs({name!r}) cannot send its arguments to the workers"):
+                call = cloudpickle.loads(cloudpickle.dumps(call))  # a copy, for later workers
+
+        def on_worker(rollout: GymRollout, index: int) -> Any:
+            own_seed = int(np.random.default_rng([seed, _CALL, index]).integers(1 << 30))
+            return rollout.call_envs(call, own_seed, is_remote)
+
+        answers = on_workers(on_worker)
+        if error := next((each for each in answers if isinstance(each, InputError)), None):
+            raise error
+        self._calls.add(call)
+        return [result for answer in answers for result in deserialize(answer)]
 
     def generation_tasks(self, prompts: Iterable[Any]) -> list[Task]:
         raise InputError(
@@ -152,37 +213,14 @@ class GymWorkload:
         """Accept the group, because every fragment gives a gradient."""
 
     def summarise(self, groups: Sequence[Group]) -> Metrics:
-        """Count a step's episodes. The means also cover earlier ones, to make up 100."""
-        episodes = _episodes(groups)
-        steps = sum(group.record["env_steps"] for group in groups)
-        self._recent.extend(episodes)
-        self._env_steps += steps
-        self._episodes += len(episodes)
-        mean, std, length = _stats(episodes if len(episodes) > _RECENT_EPISODES else self._recent)
-        return {
-            "reward/mean": mean,
-            "reward/std": std,
-            "episode/length_mean": length,
-            "episode/count": self._episodes,
-            "env_steps": self._env_steps,
-        }
+        return self._episodes.of_step(groups)
 
     def speed(self, groups: Sequence[Group], seconds: float) -> Metrics:
         return {"speed/env_steps_per_s": sum(g.record["env_steps"] for g in groups) / seconds}
 
     def summarise_eval(self, groups: Sequence[Group]) -> Metrics:
-        episodes = _episodes(groups)
-        mean, std, length = _stats(episodes)
-        metrics = {"eval/reward_mean": mean}
-        if len(episodes) > 1:
-            metrics = with_interval(
-                "eval/reward_mean", mean, mean_interval(mean, std, len(episodes))
-            )
-        return metrics | {
-            "eval/reward_std": std,
-            "eval/length_mean": length,
-            "eval/episodes": len(episodes),
-        }
+        """The video's episode is left out, so that recording one changes no score."""
+        return self._episodes.of_evaluation([group for group in groups if not group.video])
 
     def answers(self, groups: Sequence[Group]) -> list[dict[str, Any]]:
         return []
@@ -196,15 +234,13 @@ def _short_name(code: Any) -> str:
     return re.split(r"[:.]", recorded(code))[-1]
 
 
-def _episodes(groups: Sequence[Group]) -> list[tuple[Any, int]]:
-    return [pair for g in groups for pair in zip(g.rewards, g.record["lengths"], strict=True)]
-
-
-def _stats(episodes: Sequence[tuple[float, int]]) -> tuple[float, float, float]:
-    """Return the mean and standard deviation of the returns, and the mean length, or NaNs."""
-    if not episodes:
-        return math.nan, math.nan, math.nan
-    returns, lengths = zip(*episodes, strict=True)
-    mean = statistics.fmean(returns)
-    std = math.sqrt(statistics.fmean((value - mean) ** 2 for value in returns))
-    return mean, std, statistics.fmean(lengths)
+def _opponent(config: Config, gym: GymConfig, env: CheckedEnv) -> SavedPolicy | None:
+    if config.eval.opponent in BUILT_IN_OPPONENTS:
+        return None
+    saved = read_opponent(config.eval.opponent, gym.model)
+    if not (theirs := saved.spec.codec).is_like(env.codec):
+        raise InputError(
+            f"eval.opponent: {saved.where} plays another game; it observes "
+            f"{theirs.observation_space!s:.200} and takes {theirs.action_space!s:.70}"
+        )
+    return saved

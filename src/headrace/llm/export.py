@@ -17,7 +17,10 @@ from headrace.errors import InputError
 
 def require_language_model(saved: Checkpoint) -> None:
     if not saved.is_llm:
-        raise InputError(f"{saved.folder} holds a Gymnasium policy; headrace.load_policy reads it")
+        raise InputError(
+            f"{saved.folder} holds a Gymnasium policy; headrace.load_policy reads it, and "
+            "`headrace export --onnx` exports it"
+        )
 
 
 def export(saved: Checkpoint, destination: Path, *, adapter: bool, base: str | None) -> None:

@@ -11,7 +11,7 @@ from headrace.checkpoint.manifest import Checkpoint
 from headrace.checks.check import Check, Checklist
 from headrace.config import Config
 from headrace.config.llm import LLMConfig
-from headrace.core.protocols import RolloutWorker, TokenScorer
+from headrace.core.protocols import OnWorkers, RolloutWorker, TokenScorer
 from headrace.core.types import Group, Metrics, ResourceEstimate, Shortfall, Task
 from headrace.errors import InputError
 from headrace.llm import metrics, resume
@@ -254,6 +254,11 @@ class LLMWorkload:
         context = self.vllm_arguments.get("max_model_len", self._model.context)
         builder = (self.sources.get("") or next(iter(self.sources.values()))).builder
         return builder.unscored(prompts, self._config.eval.temperature or 0.0, context)
+
+    def call_envs(
+        self, on_workers: OnWorkers, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[Any]:
+        raise InputError("call_envs() is for Gymnasium; each row makes its own llm.env")
 
     def check(self, group: Group) -> None:
         self._early_stop.check(group)

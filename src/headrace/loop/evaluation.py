@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 
 from headrace.analysis.answers import NOT_COMPARABLE, accuracy_change, answers_file, write_answers
+from headrace.analysis.videos import video_file, video_in, write_video
 from headrace.core.types import Group, Metrics, Task
 from headrace.diagnose.failure import RunError
 from headrace.loop.buffer import Dispatcher, GroupState, RolloutBuffer
@@ -81,9 +82,12 @@ class Evaluator:
         return self.conclude(version, groups)
 
     def conclude(self, version: int, groups: list[Group]) -> Metrics:
-        """Save an evaluation's answers, and return its metrics."""
+        """Save an evaluation's answers or video, and return its metrics."""
         context = self._context
         metrics = {"eval/version": version, **context.workload.summarise_eval(groups)}
+        if video := video_in(groups):
+            context.directory.require()
+            write_video(video_file(context.out, version), video)
         if answers := context.workload.answers(groups):
             context.directory.require()
             write_answers(answers_file(context.out, version), answers)

@@ -207,6 +207,9 @@ class TimedRollout(RoleHost[RolloutWorker]):
         with self._timed("weights"):
             self.role.load_weights(weights)
 
+    def run(self, function: Callable[[Any, int], Any], index: int) -> Any:
+        return function(self.role, index)
+
     def sleep(self) -> None:
         with self._timed("weights"):
             self.role.sleep()

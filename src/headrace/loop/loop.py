@@ -4,7 +4,11 @@ Everything here runs on the driver's main thread. `Loop.step` is the place to st
 """
 
 import time
+from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
+from typing import Any
 
 from headrace.checkpoint.manifest import Checkpoint
 from headrace.checkpoint.resume import position_of, roll_back
@@ -25,9 +29,11 @@ from headrace.loop.stop_at import MissingMetrics, reached
 from headrace.loop.token_scoring import TokenScoring
 from headrace.loop.update import Update
 from headrace.loop.weight_sync import WeightSync
-from headrace.loop.workers import Workers
+from headrace.loop.workers import RolloutHandle, Workers
 from headrace.telemetry.events import Phase, Record
 from headrace.telemetry.metrics_log import MetricsLog
+
+_POLL_S = 0.25
 
 
 class Loop:
@@ -169,6 +175,30 @@ class Loop:
 
     def save(self) -> StoragePath:
         return self.saver.save(self.evaluator.pending)
+
+    def on_rollout_workers(self, function: Callable[[Any, int], Any]) -> list[Any]:
+        """Run a function on each rollout worker between two steps, or on its replacement."""
+        context, pool, buffer = self._context, self.workers.rollouts, self.buffer
+        calls: dict[RolloutHandle, Future[Any]] = {}
+
+        def results() -> list[Any] | None:
+            for index, worker in enumerate(members := pool.members):
+                if worker not in calls:
+                    calls[worker] = worker.call(TimedRollout.run, function, index)
+            own = [calls[worker] for worker in members]
+            if futures.wait(own, _POLL_S).not_done or any(call.exception() for call in own):
+                return None
+            return [call.result() for call in own]
+
+        with context.phase(Phase.WAIT_FOR_GENERATION_BUFFER, context.version):
+            if context.config.rollout.workers and not context.config.rollout.max_staleness:
+                # Otherwise timing would decide how much of the next batch the function affects.
+                buffer.wait_for(lambda: not buffer.dispatcher.busy or None)
+            while (found := results()) is None:
+                self.workers.await_decisions()
+                context.first_error.raise_if_set()
+                self._weights.catch_up()
+        return found
 
     def _begin(self) -> Metrics:
         """Start the clocks, and evaluate the initial weights. Returns step 0's metrics."""

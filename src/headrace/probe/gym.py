@@ -4,10 +4,8 @@ import math
 from contextlib import closing
 from dataclasses import dataclass, field
 from statistics import fmean, pstdev
-from typing import cast
 
 import numpy as np
-from gymnasium import spaces
 
 from headrace.analysis.learning.finding import Finding
 from headrace.checks.check import Checklist, plural
@@ -15,11 +13,9 @@ from headrace.config import Config
 from headrace.config.gym import GymConfig
 from headrace.core import clock
 from headrace.core.protocols import Workload
-from headrace.gym.envs.codec import Array, Observations, SpaceCodec
 from headrace.gym.envs.preflight import check_env
-from headrace.gym.envs.vector import make_envs
-from headrace.gym.rollout.runner import EnvRunner
-from headrace.gym.rollout.sampler import Sampler
+from headrace.gym.rollout.runner import EnvRunner, make_envs
+from headrace.gym.rollout.sampler import RandomSampler
 from headrace.gym.types import Fragment
 from headrace.gym.workload import GymWorkload
 from headrace.probe.gym_scales import Scale, report_scales
@@ -34,26 +30,6 @@ _MOST_STEPS, _LONGEST_S = 300_000, 60  # a sparse reward gets this long to show 
 _FEWEST_STEPS = 1_000  # on which to say that the reward never varies
 _FEWEST_EPISODES = 10  # on which to say that the return never varies
 _STEP_S = 30
-
-
-class _RandomSampler:
-    """Draws uniformly among the legal actions. An unbounded action is drawn from a normal."""
-
-    def __init__(self, codec: SpaceCodec, seed: int) -> None:
-        self._codec, self._rng = codec, np.random.default_rng(seed)
-        codec.action_space.seed(seed)
-
-    def act(
-        self, observations: Observations, masks: Array | None, *, deterministic: bool
-    ) -> tuple[Array, Array]:
-        codec, count = self._codec, len(observations[0])
-        if isinstance(codec.action_space, spaces.Box):
-            actions = np.array([codec.action_space.sample() for _ in range(count)])
-        else:
-            draws = self._rng.random((count, codec.outputs)) + (0 if masks is None else masks)
-            parts = np.split(draws, np.cumsum(codec.choices)[:-1], axis=1)
-            actions = np.stack([part.argmax(1) for part in parts], axis=1)
-        return actions, np.zeros(count)
 
 
 @dataclass
@@ -100,9 +76,13 @@ def probe_gym(config: Config, workload: Workload, report: ProbeReport) -> None:
     progress("playing a random policy")
     limits = config.rollout.call_timeout_s, config.deadlines.warn_s
     deadline = Deadline.under("in an environment", "rollout.call_timeout_s", *limits)
-    with heartbeat.deadline(deadline), closing(make_envs(env, gym.envs_per_worker)) as envs:
-        runner = EnvRunner(envs, cast(Sampler, _RandomSampler(env.codec, config.seed)))
-        play = _play(runner, gym, config.seed)
+    sampler = RandomSampler(env.codec)
+    sampler.seed(config.seed)
+    with (
+        heartbeat.deadline(deadline),
+        closing(make_envs(env, gym.envs_per_worker, [sampler])) as envs,
+    ):
+        play = _play(EnvRunner(envs, sampler), gym, config.seed)
     _report_returns(report, play, envs.count)
     report_scales(report, gym, env.codec, play.observations, play.rewards, play.discounted)
     _judge_signal(report, play)
@@ -123,7 +103,7 @@ def _play(runner: EnvRunner, gym: GymConfig, seed: int) -> _Play:
         except StopIteration as finished:
             seconds = clock.now() - began
             play.add(finished.value)
-        play.episodes += runner.pop_episodes()
+        play.episodes += [episode[:2] for episode in runner.pop_episodes()]
         play.seconds += seconds
         steps = min(2 * steps, gym.batch_size) if seconds < 1 else steps
     return play

@@ -7,7 +7,8 @@ import numpy as np
 
 from headrace.analysis.learning.finding import Finding
 from headrace.config.gym import GymConfig
-from headrace.gym.envs.codec import Array, SpaceCodec
+from headrace.gym.envs.codec import SpaceCodec
+from headrace.gym.envs.spaces import Array
 from headrace.probe.report import ProbeReport
 
 # Limits on the root mean square. Beyond the first, a new network's tanh units are saturated.
@@ -67,7 +68,7 @@ def report_scales(
 
     lines, bad, parts = [], [], {}
     for leaf, scale in zip(codec.leaves, observations, strict=True):
-        name = "observation" + "".join(f"[{key!r}]" for key in leaf.path)
+        name = leaf.name
         stds = float(np.min(scale.std)), float(np.max(scale.std))
         parts[name] = {"min": scale.low, "max": scale.high, "std_min": stds[0], "std_max": stds[1]}
         line = f"{name}: " if leaf.path else ""

@@ -7,7 +7,7 @@ gives it for every transition at once.
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -22,12 +22,12 @@ from headrace.core.schedule import Outcome
 from headrace.core.types import Group
 from headrace.diagnose.failure import RunError
 from headrace.errors import InputError
-from headrace.gym.envs.codec import Array
+from headrace.gym.envs.spaces import Array
 from headrace.gym.models.actor_critic import ModelSpec
-from headrace.gym.policy import load_weights, read_spec
-from headrace.gym.ppo.batch import Batch
 from headrace.gym.ppo.learner import PPOLearner
+from headrace.gym.ppo.loss import AutogradLoss
 from headrace.gym.ppo.recording import read_batch
+from headrace.gym.saved import load_weights, read_spec
 from headrace.gym.types import Fragment
 from headrace.log import ignoring
 from headrace.replay.result import (
@@ -51,6 +51,7 @@ class _AttributingLearner(PPOLearner):
         """Repeat the step from the state in `folder`, and return its gradient norm."""
         load_weights(self.agent, folder)
         self._load_optimizer(folder)
+        self._autograd = AutogradLoss(self.agent, self._optimizer.gradient, self._gym)
         self.began_finite = bool(self.agent.flat.isfinite().all())
         self.prepare([Group(0, Outcome.GRADIENT, 0, [], fragment) for fragment in fragments])
         self.batch = self._batch
@@ -60,47 +61,43 @@ class _AttributingLearner(PPOLearner):
             return self.train(lr).metrics["policy/grad_norm"]
         return math.nan
 
-    def loss(
-        self, batch: Batch, mean: Callable[[Tensor], Tensor] = torch.mean
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        self._minibatch = batch
-        return super().loss(batch, mean)
+    def _optimizer_step(self, which: Tensor, lr: float) -> float:
+        batch, rows = self.batch, self.batch.rows_of(which)
+        weights = torch.ones(len(rows), requires_grad=True)
+        # The other kernels of attention and of LSTMs have no second derivative.
+        with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(False, allow_tf32=None):
+            norm = self._norm(which, weights)
+            if norm.isfinite():
+                self.projections[rows.numpy()] += torch.autograd.grad(norm, weights)[0].numpy()
+            else:
+                by_size = batch.value_targets[which].abs().argsort(descending=True)
+                suspects = which if batch.sequences else which[by_size]
+                self.projections[list(islice(self._nonfinite(suspects), MOST_SHOWN))] = math.nan
+        return super()._optimizer_step(which, lr)
 
-    def _optimizer_step(self, loss: Tensor | None, lr: float) -> float:
-        batch = self._minibatch
-        assert batch.rows is not None
-        weights = torch.ones(len(batch.rows), requires_grad=True)
-        with sdpa_kernel(SDPBackend.MATH):  # the other kernels have no second derivative
-            norm = self._norm(batch, weights)
-        if norm.isfinite():
-            self.projections[batch.rows.numpy()] += torch.autograd.grad(norm, weights)[0].numpy()
-        else:
-            suspects = batch.rows[batch.value_targets.abs().argsort(descending=True)]
-            self.projections[list(islice(self._nonfinite(suspects), MOST_SHOWN))] = math.nan
-        return super()._optimizer_step(loss, lr)
-
-    def _norm(self, batch: Batch, weights: Tensor) -> Tensor:
-        loss = super().loss(batch, lambda terms: (terms * weights).mean())[0]
+    def _norm(self, which: Tensor, weights: Tensor | int = 1) -> Tensor:
+        minibatch = self.batch.select(which)
+        loss = self._autograd.loss(minibatch, lambda terms: (terms * weights).mean())[0]
         trained = [parameter for parameter in self.agent.parameters() if parameter.requires_grad]
         parts = torch.autograd.grad(loss, trained, create_graph=True, materialize_grads=True)
         return torch.cat([part.flatten() for part in parts]).double().norm()  # type: ignore[no-any-return]
 
-    def _nonfinite(self, rows: Tensor) -> Iterator[int]:
-        """Find, by halving, the transitions whose own gradient is not finite."""
-        if self._norm(self.batch.select(rows), torch.ones(len(rows))).isfinite():
+    def _nonfinite(self, which: Tensor) -> Iterator[int]:
+        """Find, by halving, the transitions or sequences whose own gradient is not finite."""
+        if self._norm(which).isfinite():
             return
-        if len(rows) == 1:
-            yield int(rows)
+        if len(which) == 1:
+            yield from self.batch.rows_of(which).tolist()
         else:
-            for half in rows.tensor_split(2):
+            for half in which.tensor_split(2):
                 yield from self._nonfinite(half)
 
 
 def replay_ppo(kept: KeptStep) -> Attribution:
     groups = kept.groups("id", "fragment", "env_steps", "rewards", "staleness")
-    gym, settings, fragments = read_batch(kept.folder, len(groups))
+    gym, settings, caps_traces, fragments = read_batch(kept.folder, len(groups))
     spec = _model_spec(kept)
-    learner = _AttributingLearner(spec, gym, settings, seed=0)
+    learner = _AttributingLearner(spec, gym, settings, seed=0, caps_traces=caps_traces)
     norm = learner.replay(kept.folder, fragments, settings.lr)
 
     is_finite = np.isfinite(learner.projections)

@@ -58,7 +58,7 @@ def load_callable(source: str | Callable[..., Any], setting: str) -> Callable[..
     if not colon:
         raise InputError(f"{setting}: write it as file.py:NAME or module:NAME, not {source!r}")
     is_file = where.endswith(".py")
-    module = _import_file(Path(where), setting) if is_file else importlib.import_module(where)
+    module = import_file(Path(where), setting) if is_file else importlib.import_module(where)
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
         defined = [
@@ -103,7 +103,7 @@ def their_place(cause: Cause) -> str:
     return f" ({cause.place_and_caller})" if theirs else ""
 
 
-def _import_file(path: Path, setting: str) -> ModuleType:
+def import_file(path: Path, setting: str) -> ModuleType:
     """Import a file as it was when the run started, or outside a run as it is now."""
     path, snapshot = path.absolute(), current_snapshot()
     if not (snapshot and snapshot.holds(path)):

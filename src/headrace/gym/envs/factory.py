@@ -1,18 +1,22 @@
 """Creates environments from `gym.env`, and finds their action masks. It does not import torch."""
 
-import importlib
 import inspect
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, find_highest_version, parse_env_id
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.error import DeprecatedEnv, UnregisteredEnv
 from gymnasium.vector import VectorEnv
+from gymnasium.wrappers.vector import DictInfoToList
 
 from headrace.config.gym import GymConfig
-from headrace.errors import InputError, suggest
+from headrace.config.objects import listed, recorded
+from headrace.errors import InputError
 from headrace.gym.envs.codec import MASK_KEY, MaskSource, SpaceCodec
+from headrace.gym.envs.registry import Registry, pickled_registry, register_missing, resolve
 from headrace.sandbox.user_code import as_input_error, load_callable
 
 Env = gymnasium.Env[Any, Any]
@@ -28,26 +32,43 @@ class EnvFactory:
 
     source: EnvSpec | str | Callable[..., Any]
     arguments: dict[str, Any]
+    wrappers: list[str | Callable[..., Any]] = field(default_factory=list)
+    registry: Registry = field(default_factory=dict, repr=False)
+    """The driver's ids, since the user's factory may pass any of them to `gymnasium.make`."""
     native_vector: bool = False
     """Whether to use the vector entry point that the environment registered with Gymnasium."""
 
-    def make(self, count: int) -> list[Env] | VectorEnv[Any, Any, Any]:
+    def make(self, count: int) -> list[Any] | VectorEnv[Any, Any, Any]:
         """Create `count` environments. A vector environment from the user keeps its own count."""
         if self.native_vector:
             assert isinstance(self.source, EnvSpec)
             return gymnasium.make_vec(self.source, count, "vector_entry_point", **self.arguments)
-        first = self._make_one()
+        try:
+            first = self._make_one()
+        except (UnregisteredEnv, DeprecatedEnv):
+            if not register_missing(self.registry):
+                raise
+            first = self._make_one()
         if isinstance(first, VectorEnv):
-            return first
+            return first.env if isinstance(first, DictInfoToList) else first
         return [first, *(self._make_one() for _ in range(count - 1))]
 
     def _make_one(self) -> Any:
         if isinstance(self.source, EnvSpec):
-            return gymnasium.make(self.source, disable_env_checker=True, **self.arguments)
-        create = load_callable(self.source, "gym.env")
-        if _takes_one_dict(create, self.arguments):
-            return create(dict(self.arguments))
-        return create(**self.arguments)
+            env = gymnasium.make(self.source, disable_env_checker=True, **self.arguments)
+        elif _takes_one_dict(create := load_callable(self.source, "gym.env"), self.arguments):
+            env = create(dict(self.arguments))
+        else:
+            env = create(**self.arguments)
+        for wrapper in self.wrappers:
+            with as_input_error(f"gym.wrappers: {recorded(wrapper)} failed"):
+                env = load_callable(wrapper, "gym.wrappers")(env)
+            if not (isinstance(env, gymnasium.Env | VectorEnv) or is_game(env)):
+                raise InputError(
+                    f"gym.wrappers: {recorded(wrapper)} returned a {type(env).__name__}; it should "
+                    "take an environment and return one"
+                )
+        return env
 
 
 @dataclass(frozen=True)
@@ -56,33 +77,26 @@ class CheckedEnv:
 
     factory: EnvFactory
     codec: SpaceCodec
-    for_evaluation: "CheckedEnv | None" = None
+    is_game: bool = False
+    """Whether it is a PettingZoo environment."""
+    for_evaluation: EnvFactory | None = None
     """The environment with `eval.env_config`, if that is set."""
+    for_video: EnvFactory | None = None
+    """The evaluation's environment in the render mode `rgb_array`, if `eval.video` is set."""
+
+    def made_by(self, factory: EnvFactory | None) -> "CheckedEnv":
+        return replace(self, factory=factory or self.factory)
 
 
 def env_factory(gym: GymConfig) -> EnvFactory:
     with as_input_error("gym.env failed to start"):
-        return EnvFactory(_resolve(gym.env), gym.env_config)
+        source = resolve(gym.env)
+    return EnvFactory(source, gym.env_config, listed(gym.wrappers), pickled_registry())
 
 
-def _resolve(env: str | Callable[..., Any]) -> EnvSpec | str | Callable[..., Any]:
-    """Look up a Gymnasium id. A callable, or the path of one, is returned unchanged."""
-    if not isinstance(env, str):
-        return env
-    where, _, name = env.rpartition(":")
-    if env.endswith(".py"):
-        raise InputError(f"gym.env: name the class too: {env}:CLASS")
-    if where.endswith(".py") or (where and hasattr(importlib.import_module(where), name)):
-        return env
-    namespace, bare, version = parse_env_id(name)
-    if version is None and (latest := find_highest_version(namespace, bare)) is not None:
-        name = f"{name}-v{latest}"
-    if name not in gymnasium.registry:
-        raise InputError(
-            f"gym.env: no environment {name!r} is registered; {suggest(name, gymnasium.registry)}\n"
-            "Write file.py:Class for your own environment, or package:Id for one from a package."
-        )
-    return gymnasium.spec(name)
+def is_game(env: object) -> bool:
+    pettingzoo = sys.modules.get("pettingzoo")  # which is optional, and any game has imported
+    return bool(pettingzoo and isinstance(env, pettingzoo.AECEnv | pettingzoo.ParallelEnv))
 
 
 def _takes_one_dict(create: Callable[..., Any], arguments: dict[str, Any]) -> bool:

@@ -1,58 +1,51 @@
-"""Gymnasium spaces as JSON, so that loading a policy needs neither its environment nor pickle."""
+"""Walking nested Gymnasium spaces, and the values in them."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
+Array = np.ndarray[Any, Any]
+Keys = tuple[str | int, ...]
 
-def to_json(space: Space[Any]) -> dict[str, Any]:
+
+def walk(space: Space[Any], path: Keys = ()) -> Iterator[tuple[Keys, Space[Any]]]:
+    """Yield each part of a space that is not a Dict or a Tuple, with the keys that lead to it."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from walk(part, (*path, key))
+    else:
+        yield path, space
+
+
+def nest(space: Space[Any], leaves: Iterator[Any]) -> Any:
+    """Arrange values, in the order of `walk`, in the dicts and tuples of `space`."""
+    if isinstance(space, spaces.Dict):
+        return {key: nest(part, leaves) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(nest(part, leaves) for part in space)
+    return next(leaves)
+
+
+def pick(value: Any, path: Keys) -> Any:
+    for key in path:
+        value = value[key]
+    return value
+
+
+def subscripts(path: Keys) -> str:
+    return "".join(f"[{key!r}]" for key in path)
+
+
+def choices_in(space: Space[Any]) -> list[int]:
+    """Return the number of options in each discrete value of a leaf. A Box has none."""
     match space:
-        case spaces.Box():
-            bounds = {"low": _bound(space.low), "high": _bound(space.high)}
-            return {"type": "Box", "shape": space.shape, "dtype": str(space.dtype), **bounds}
         case spaces.Discrete():
-            count = {"n": int(space.n), "start": int(space.start)}
-            return {"type": "Discrete", **count, **_dtype(space)}
+            return [int(space.n)]
         case spaces.MultiDiscrete():
-            counts = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
-            return {"type": "MultiDiscrete", **counts, **_dtype(space)}
+            return [int(count) for count in space.nvec.flat]
         case spaces.MultiBinary():
-            return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
-        case spaces.Dict():
-            return {"type": "Dict", "items": [[key, to_json(part)] for key, part in space.items()]}
-        case spaces.Tuple():
-            return {"type": "Tuple", "items": [to_json(part) for part in space]}
-    raise TypeError(space)
-
-
-def from_json(record: dict[str, Any]) -> Space[Any]:
-    typed = {"dtype": record["dtype"]} if "dtype" in record else {}
-    match record["type"]:
-        case "Box":
-            shape, dtype = tuple(record["shape"]), record["dtype"]
-            low, high = (
-                np.broadcast_to(np.array(record[end], dtype), shape).copy()
-                for end in ("low", "high")
-            )
-            return spaces.Box(low, high, shape, dtype)
-        case "Discrete":
-            return spaces.Discrete(record["n"], start=record["start"], **typed)
-        case "MultiDiscrete":
-            return spaces.MultiDiscrete(record["nvec"], start=record["start"], **typed)
-        case "MultiBinary":
-            return spaces.MultiBinary(record["n"])
-        case "Dict":
-            return spaces.Dict([(key, from_json(part)) for key, part in record["items"]])
-    return spaces.Tuple([from_json(part) for part in record["items"]])
-
-
-def _dtype(space: Space[Any]) -> dict[str, str]:
-    """Record a discrete space's dtype unless it is the default, which older `Discrete`s imply."""
-    return {} if space.dtype == np.int64 else {"dtype": str(space.dtype)}
-
-
-def _bound(values: np.ndarray[Any, Any]) -> Any:
-    """Encode a bound, as one value if all are equal. Floats become text: JSON has no infinity."""
-    values = np.unique(values)[0] if len(np.unique(values)) == 1 else values
-    return (values.astype(str) if values.dtype.kind == "f" else values).tolist()
+            return [2] * math.prod(space.shape)
+    return []

@@ -1,69 +1,19 @@
 """Steps many environments as one, and gives the same transitions in every autoreset mode."""
 
-from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from headrace.gym.envs.codec import MASK_KEY, Array, Observations, SpaceCodec
-from headrace.gym.envs.factory import CheckedEnv, Env, mask_method, read_mask
+from headrace.gym.envs.base import Envs, VectorStep, as_float32, as_number, called
+from headrace.gym.envs.codec import MASK_KEY, SpaceCodec
+from headrace.gym.envs.factory import Env, mask_method, read_mask
+from headrace.gym.envs.infos import numbers_in, row_of
+from headrace.gym.envs.seeding import layers, seed_generators
+from headrace.gym.envs.spaces import Array
 from headrace.watchdog import heartbeat
 
 _MAX_ACTION_VALUES_SHOWN = 12  # in a failure's message
-_LARGEST_REWARD = np.float64(1e15)  # its square, in the value loss, still fits in float32
-
-
-class VectorStep(NamedTuple):
-    """The result of one step of all the environments. Each array has an entry for each of them."""
-
-    valid: Array
-    """False where an environment was idle or only reset. The other fields mean nothing there."""
-    rewards: Array
-    terminated: Array
-    truncated: Array
-    final_obs: dict[int, Observations]
-    """The last observation of each truncated episode, as a batch of one, by environment."""
-
-
-class Envs(ABC):
-    """A set of environments that step together, and that reset themselves when an episode ends."""
-
-    observations: Observations
-    masks: Array | None = None
-
-    def __init__(self, codec: SpaceCodec, count: int) -> None:
-        self.codec = codec
-        self.count = count
-        self.live = np.ones(count, bool)
-        """False where the next step will only reset the environment, and ignore its action."""
-        self._seed = 0
-
-    def name(self, index: int) -> str:
-        """Name an environment in a message, with the seed that reproduces it."""
-        return f"environment {index} (seed {self._seed + index})"
-
-    @abstractmethod
-    def reset(self, seed: int | None = None) -> None: ...
-
-    @abstractmethod
-    def step(self, actions: Array, active: Array) -> VectorStep:
-        """Step the `active` environments, then update `observations` and `masks`."""
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-
-def _as_float32(rewards: Array) -> Array:
-    """A reward that does not fit becomes NaN, for the runner to report. Infinity would warn."""
-    return np.where(np.abs(rewards) <= _LARGEST_REWARD, rewards, np.nan).astype(np.float32)
-
-
-def make_envs(env: CheckedEnv, count: int) -> Envs:
-    made = env.factory.make(count)
-    if isinstance(made, VectorEnv):
-        return VectorEnvs(env.codec, made)
-    return SerialEnvs(env.codec, made)
 
 
 class SerialEnvs(Envs):
@@ -85,32 +35,43 @@ class SerialEnvs(Envs):
         self._names = [self.name(index) for index in range(self.count)]
         for index, env in enumerate(self._envs):
             heartbeat.set_context(f"{self._names[index]} was being reset")
+            if seed is not None:
+                seed_generators(env, seed + index)
             self._store(index, *env.reset(seed=None if seed is None else seed + index))
+            if self.on_frame:
+                self.on_frame(env)
         self._gather()
 
     def step(self, actions: Array, active: Array) -> VectorStep:
-        rewards = np.zeros(self.count)
+        rewards = [0.0] * self.count
         terminated, truncated = np.zeros((2, self.count), bool)
-        final_obs = {}
-        scalars = actions.tolist() if actions.ndim == 1 else None
-        shown = scalars or actions.reshape(self.count, -1)[:, :_MAX_ACTION_VALUES_SHOWN].tolist()
-        given = scalars if scalars and self.codec.choices else actions  # Discrete needs an int
+        final_obs, ended = {}, {}
+        shown = given = self.codec.actions.to_envs(actions)
+        if isinstance(given, np.ndarray):  # NumPy takes longer to print one than to step Pendulum
+            shown = given.reshape(self.count, -1)[:, :_MAX_ACTION_VALUES_SHOWN].tolist()
+        elif self.codec.actions.is_nested:
+            leaves = [leaf.to_env(actions).tolist() for leaf in self.codec.actions.leaves]
+            shown = list(zip(*leaves, strict=True))
         for index in active.nonzero()[0].tolist():
             env = self._envs[index]
             heartbeat.set_context(f"{self._names[index]} was last given the action {shown[index]}")
-            observation, reward, ended, timed_out, info = env.step(given[index])
-            try:
-                rewards[index] = reward.item() if isinstance(reward, np.ndarray) else reward
-            except OverflowError:  # an integer that is too large for any float
-                rewards[index] = np.nan
-            if ended or timed_out:
-                terminated[index], truncated[index] = ended, not ended
-                if not ended:
+            observation, reward, is_over, timed_out, info = env.step(given[index])
+            rewards[index] = as_number(reward)
+            if self.on_frame:
+                self.on_frame(env)
+            if is_over or timed_out:
+                terminated[index], truncated[index] = is_over, not is_over
+                ended[index] = numbers_in(info)
+                if not is_over:
                     final_obs[index] = self.codec.stack([observation])
                 observation, info = env.reset()
             self._store(index, observation, info)
         self._gather()
-        return VectorStep(active, _as_float32(rewards), terminated, truncated, final_obs)
+        as_array = as_float32(np.array(rewards))
+        return VectorStep(active, as_array, terminated, truncated, final_obs, ended)
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return [called(env.get_wrapper_attr(name), args, kwargs) for env in self._envs]
 
     def close(self) -> None:
         for env in self._envs:
@@ -125,7 +86,7 @@ class SerialEnvs(Envs):
         heartbeat.set_context("")
         self.observations = self.codec.stack(self._latest)
         if self.codec.mask_source:
-            self.masks = self.codec.stack_masks(self._masks)
+            self.masks = self.codec.actions.stack_masks(self._masks)
 
 
 class VectorEnvs(Envs):
@@ -139,36 +100,58 @@ class VectorEnvs(Envs):
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
         self._mask_method = mask_method(env) if codec.mask_source == "method" else None
+        self._all, self._none = np.ones(self.count, bool), np.zeros(self.count, bool)
 
     def reset(self, seed: int | None = None) -> None:
-        self._seed = self._seed if seed is None else seed
-        self.live = np.ones(self.count, bool)
+        if seed is not None:
+            self._seed = seed
+            seed_generators(self._env, seed)
+        self.live = self._all
         self._store(*self._env.reset(seed=seed))
 
     def step(self, actions: Array, active: Array) -> VectorStep:
-        self._mid_step = True
+        given, self._mid_step = self.codec.actions.to_env(actions), True
         try:
-            observations, rewards, terminated, truncated, info = self._env.step(actions)
+            observations, rewards, terminated, truncated, info = self._env.step(given)
         except Exception as error:
             for index in self._failed_indices():
-                error.add_note(f"{self.name(index)} was last given the action {actions[index]}")
+                action = row_of(given, index)
+                error.add_note(f"{self.name(index)} was last given the action {action}")
             raise
         self._mid_step = False
         heartbeat.beat()
+        if self.on_frame:
+            self.on_frame(self._env)
         self._store(observations, info)
-        valid, ended = self.live & active, terminated | truncated
+        valid, is_over = self.live & active, terminated | truncated
+        rewards = np.where(valid, as_float32(rewards), np.float32(0))
+        if not (over := is_over.nonzero()[0].tolist()):
+            self.live = self._all
+            return VectorStep(valid, rewards, self._none, self._none, {}, {})
         terminated, truncated = terminated & valid, truncated & valid & ~terminated
+        same_step = self._mode is AutoresetMode.SAME_STEP
         final_obs = {
             index: self.codec.stack([info["final_obs"][index]])
-            if self._mode is AutoresetMode.SAME_STEP
+            if same_step
             else [leaf[index : index + 1] for leaf in self.observations]
             for index in truncated.nonzero()[0].tolist()
         }
+        ended = {index: numbers_in(self._last_info(info, index)) for index in over if valid[index]}
         if self._mode is AutoresetMode.NEXT_STEP:
-            self.live = ~ended
-        elif self._mode is AutoresetMode.DISABLED and ended.any():
-            self._store(*self._env.reset(options={"reset_mask": ended}))
-        return VectorStep(valid, _as_float32(rewards), terminated, truncated, final_obs)
+            self.live = ~is_over
+        elif not same_step:
+            self._store(*self._env.reset(options={"reset_mask": is_over}))
+        return VectorStep(valid, rewards, terminated, truncated, final_obs, ended)
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        inner: Any = self._env.unwrapped
+        owner = next((layer for layer in layers(self._env) if hasattr(layer, name)), None)
+        if isinstance(owner, VectorEnv) or not hasattr(inner, "call"):
+            return [called(getattr(owner or inner, name), args, kwargs)]
+        # An AsyncVectorEnv ends the processes of environments that raise.
+        if not all(inner.call("has_wrapper_attr", name)):
+            raise AttributeError(f"the environment has no attribute {name!r}")
+        return list(inner.call(name, *args, **kwargs))
 
     def close(self) -> None:
         inner: Any = self._env.unwrapped
@@ -179,21 +162,29 @@ class VectorEnvs(Envs):
             inner.closed = True
         self._env.close()
 
+    def _last_info(self, info: dict[str, Any], index: int) -> dict[str, Any]:
+        own: dict[str, Any] = row_of(info, index) if info else {}
+        if self._mode is not AutoresetMode.SAME_STEP:
+            return own
+        # The rest is the next episode's, but for what the vector's own wrapper recorded.
+        return {key: own[key] for key in own if key == "episode"} | (own.get("final_info") or {})
+
     def _store(self, observations: Any, info: dict[str, Any]) -> None:
-        self.observations = self.codec.split(observations)
+        codec = self.codec
+        self.observations = codec.split(observations)
         if self._mask_method:
-            self.masks = self.codec.stack_masks(self._mask_method())
-        elif self.codec.mask_source == "observation":
+            self.masks = codec.actions.stack_masks(self._mask_method())
+        elif codec.mask_source == "observation":
             masks = observations[MASK_KEY]
-            self.masks = self.codec.stack_masks(
-                np.concatenate(masks, 1) if isinstance(masks, tuple) else masks
-            )
-        elif self.codec.mask_source:
+            if not isinstance(masks, np.ndarray):
+                masks = [row_of(masks, index) for index in range(self.count)]
+            self.masks = codec.actions.stack_masks(masks)
+        elif codec.mask_source:
             # The info covers only the environments that were just stepped or reset.
-            given = info.get(f"_{MASK_KEY}", np.ones(self.count, bool))
-            masks = np.ones((self.count, self.codec.outputs), bool)
+            given = info.get(f"_{MASK_KEY}", self._all).nonzero()[0]
+            masks = np.ones((self.count, codec.actions.options), bool)
             masks = masks if self.masks is None else self.masks.copy()
-            masks[given] = self.codec.stack_masks(list(np.asarray(info[MASK_KEY])[given]))
+            masks[given] = codec.actions.stack_masks([row_of(info[MASK_KEY], i) for i in given])
             self.masks = masks
 
     def _failed_indices(self) -> list[int]:

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headrace.gym.envs.codec import Array, Observations, SpaceCodec
-from headrace.gym.models.distributions import CategoricalHead, Distribution, GaussianHead
+from headrace.gym.envs.codec import Observations, SpaceCodec
+from headrace.gym.envs.spaces import Array
+from headrace.gym.models.distributions import ActionHead, Distribution
 from headrace.gym.models.networks import BuiltInNetwork, CustomNetwork
 from headrace.gym.models.normalise import RunningMeanStd
+from headrace.gym.models.recurrent import RecurrentNetwork, Sequences
 from headrace.sandbox.user_code import as_input_error, load_callable
 
 # In a smaller network, a second thread costs more in synchronisation than it saves.
@@ -26,6 +28,7 @@ class ModelSpec:
     activation: str
     normalize_observations: bool
     model: str | Callable[..., Any] | None
+    recurrent: str | None = None
 
 
 class ActorCritic(nn.Module):
@@ -37,11 +40,13 @@ class ActorCritic(nn.Module):
     def __init__(self, spec: ModelSpec, device: torch.device, seed: int = 0) -> None:
         super().__init__()
         self.codec = codec = spec.codec
-        self.device = device
+        self.device, self.activation = device, spec.activation
         with torch.random.fork_rng(devices=[]):  # leaves the caller's random state unchanged
             torch.default_generator.manual_seed(seed)
             self.network = _network(spec)
-        self.head = CategoricalHead(codec.choices) if codec.choices else GaussianHead(codec.outputs)
+        self.head = ActionHead(codec.actions)
+        network = self.network
+        self.state_size = network.state_size if isinstance(network, RecurrentNetwork) else 0
         self.normalisers = nn.ModuleDict(
             {
                 str(index): RunningMeanStd(leaf.shape)
@@ -73,7 +78,9 @@ class ActorCritic(nn.Module):
 
     def encode(self, observations: Observations) -> list[Tensor]:
         """Normalise a batch of observations, and convert it to the inputs of `forward`."""
-        leaves = [self.tensor(rows) for rows in observations]
+        return self.encode_tensors([self.tensor(rows) for rows in observations])
+
+    def encode_tensors(self, leaves: list[Tensor]) -> list[Tensor]:
         for index, normaliser in self.normalisers.items():
             leaves[int(index)] = normaliser.forward(leaves[int(index)])
         return self.network.encode(leaves)
@@ -83,18 +90,34 @@ class ActorCritic(nn.Module):
             assert isinstance(normaliser, RunningMeanStd)
             normaliser.update(self.tensor(observations[int(index)]))
 
-    def forward(self, inputs: list[Tensor], masks: Tensor | None) -> tuple[Distribution, Tensor]:
-        """Return the action distribution and the values."""
-        outputs, values = self.network.forward(inputs)
+    def forward(
+        self, inputs: list[Tensor], masks: Tensor | None, sequences: Sequences | None = None
+    ) -> tuple[Distribution, Tensor]:
+        """Return the action distribution and the values. A recurrent network needs `sequences`."""
+        if isinstance(network := self.network, RecurrentNetwork):
+            assert sequences is not None
+            outputs, values, _ = network.unroll(network.features(inputs), sequences)
+        else:
+            outputs, values = network.forward(inputs)
         return self.head.forward(outputs, masks), values
 
-    def distribution(self, observations: Observations, masks: Array | None) -> Distribution:
-        """Return the action distribution alone, from raw observations."""
-        outputs = self.network.policy_outputs(self.encode(observations))
+    def distribution(
+        self, observations: Observations, masks: Array | None, states: Array | None = None
+    ) -> Distribution:
+        """Return the action distribution of raw observations, and advance `states` in place."""
+        inputs = self.encode(observations)
+        if isinstance(self.network, RecurrentNetwork):
+            assert states is not None
+            outputs, after = self.network.step(inputs, self.tensor(states))
+            states[:] = after.detach().cpu().numpy()
+        else:
+            outputs = self.network.policy_outputs(inputs)
         return self.head.forward(outputs, None if masks is None else self.tensor(masks))
 
 
 def _network(spec: ModelSpec) -> BuiltInNetwork | CustomNetwork:
+    if spec.recurrent:
+        return RecurrentNetwork(spec.codec, spec.hidden, spec.activation, spec.recurrent)
     if spec.model is None:
         return BuiltInNetwork(spec.codec, spec.hidden, spec.activation)
     with as_input_error("gym.model failed to build from (observation_space, action_space)"):

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from headrace.gym.envs.actions import ActionCodec
+
 ILLEGAL = -1e30
 """The logit of a masked option. It is finite, so no gradient is NaN even if nothing is legal."""
 HALF_LOG_2_PI = math.log(2 * math.pi) / 2
@@ -52,37 +54,56 @@ class Gaussian:
         return (self._log_std + (HALF_LOG_2_PI + 0.5)).sum().expand(len(self._mean))
 
 
-Distribution = Categorical | Gaussian
+class Mixed:
+    """The discrete parts of an action and its real numbers, which are drawn independently."""
+
+    def __init__(self, discrete: Categorical, continuous: Gaussian, parts: int) -> None:
+        self._discrete, self._continuous, self._parts = discrete, continuous, parts
+
+    def sample(self, generator: torch.Generator | None) -> Tensor:
+        chosen = self._discrete.sample(generator).float()
+        return torch.cat([chosen, self._continuous.sample(generator)], 1)
+
+    def mode(self) -> Tensor:
+        return torch.cat([self._discrete.mode().float(), self._continuous.mode()], 1)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        chosen, numbers = actions[:, : self._parts].long(), actions[:, self._parts :]
+        return self._discrete.log_prob(chosen) + self._continuous.log_prob(numbers)
+
+    def entropy(self) -> Tensor:
+        return self._discrete.entropy() + self._continuous.entropy()
+
+
+Distribution = Categorical | Gaussian | Mixed
 """A batch of action distributions. `log_prob` and `entropy` return one number for each row."""
 
 
-class CategoricalHead(nn.Module):
-    """Turns a network's logits and the action masks into a `Categorical`."""
+class ActionHead(nn.Module):
+    """Turns a network's logits and means, and the action masks, into a `Distribution`.
 
-    def __init__(self, choices: list[int]) -> None:
+    Real numbers have one learned spread for all states.
+    """
+
+    def __init__(self, actions: ActionCodec) -> None:
         super().__init__()
-        self._shape = (-1, len(choices), max(choices))
-        # Parts with fewer options are padded with a last column that is never legal.
-        columns = torch.full(self._shape[1:], sum(choices))
-        for row, options in zip(columns, torch.arange(sum(choices)).split(choices), strict=True):
-            row[: len(options)] = options
-        self._columns = columns.flatten() if len(set(choices)) > 1 else None
+        self._actions = actions
+        padded = actions.padded_columns()
+        self._columns = None if padded is None else padded.ravel().tolist()
+        if actions.continuous:
+            self.log_std = nn.Parameter(torch.zeros(actions.continuous))
 
-    def forward(self, logits: Tensor, masks: Tensor | None) -> Distribution:
+    def forward(self, outputs: Tensor, masks: Tensor | None) -> Distribution:
+        actions = self._actions
+        if not actions.choices:
+            return Gaussian(outputs, self.log_std)
+        logits = outputs[:, : actions.options] if actions.continuous else outputs
         if masks is not None:
             logits = logits.where(masks, ILLEGAL)
         if self._columns is not None:
-            self._columns = self._columns.to(logits.device)
             logits = nn.functional.pad(logits, (0, 1), value=2 * ILLEGAL)[:, self._columns]
-        return Categorical(logits.reshape(self._shape))
-
-
-class GaussianHead(nn.Module):
-    """Turns a network's means into a `Gaussian`, with one learned spread for all states."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.log_std = nn.Parameter(torch.zeros(size))
-
-    def forward(self, mean: Tensor, masks: Tensor | None) -> Distribution:
-        return Gaussian(mean, self.log_std)
+        discrete = Categorical(logits.reshape(-1, len(actions.choices), max(actions.choices)))
+        if not actions.continuous:
+            return discrete
+        continuous = Gaussian(outputs[:, actions.options :], self.log_std)
+        return Mixed(discrete, continuous, len(actions.choices))

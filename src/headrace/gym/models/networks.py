@@ -2,16 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
-from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from headrace.errors import InputError
-from headrace.gym.envs.codec import Leaf, SpaceCodec
+from headrace.gym.envs.codec import SpaceCodec
+from headrace.gym.envs.leaves import ImageLayout, Leaf
+from headrace.gym.envs.spaces import nest
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 _IMAGE_FEATURES = 256
@@ -24,14 +23,17 @@ _LARGE_CNN_MIN_SIDE = 36
 class BuiltInNetwork(nn.Module):
     """Separate policy and value MLPs, which share one CNN for each image in the observation."""
 
-    def __init__(self, codec: SpaceCodec, hidden: list[int], activation: str) -> None:
+    def __init__(
+        self, codec: SpaceCodec, hidden: list[int], activation: str, further_inputs: int = 0
+    ) -> None:
         super().__init__()
         self._leaves = codec.leaves
-        self.cnns = nn.ModuleList(_CNN(leaf) for leaf in self._leaves if leaf.kind == "image")
+        self.cnns = nn.ModuleList(_CNN(leaf.image) for leaf in self._leaves if leaf.image)
         widths = (_IMAGE_FEATURES if leaf.kind == "image" else leaf.width for leaf in self._leaves)
-        sizes = [sum(widths), *hidden]
+        self.feature_count = sum(widths)
+        sizes = [self.feature_count + further_inputs, *hidden]
         # A small gain in the last layer makes the initial policy close to uniform.
-        self.policy = _mlp(sizes, codec.outputs, activation, last_gain=0.01)
+        self.policy = _mlp(sizes, codec.actions.outputs, activation, last_gain=0.01)
         self.value = _mlp(sizes, 1, activation, last_gain=1)
 
     def encode(self, leaves: list[Tensor]) -> list[Tensor]:
@@ -43,13 +45,13 @@ class BuiltInNetwork(nn.Module):
 
     def policy_outputs(self, inputs: list[Tensor]) -> Tensor:
         """Return the logits or means alone, without the cost of the value network."""
-        return _run(self.policy, self._features(inputs))
+        return _run(self.policy, self.features(inputs))
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
-        features = self._features(inputs)
+        features = self.features(inputs)
         return _run(self.policy, features), _run(self.value, features).view(-1)
 
-    def _features(self, inputs: list[Tensor]) -> Tensor:
+    def features(self, inputs: list[Tensor]) -> Tensor:
         if not (count := len(self.cnns)):
             return inputs[0]
         images = [cnn(rows) for cnn, rows in zip(self.cnns, inputs[-count:], strict=True)]
@@ -74,8 +76,8 @@ class CustomNetwork(nn.Module):
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
         leaves = (rows.float() if rows.dtype == torch.uint8 else rows for rows in inputs)
-        output = self.module(_nested(self._codec.input_space, leaves))
-        rows, width = len(inputs[0]), self._codec.outputs
+        output = self.module(nest(self._codec.input_space, leaves))
+        rows, width = inputs[0].shape[0], self._codec.actions.outputs
         parts = output if isinstance(output, tuple | list) else [output]
         shapes = [tuple(getattr(part, "shape", ())) for part in parts]
         if shapes not in ([(rows, width), (rows,)], [(rows, width), (rows, 1)]):
@@ -87,13 +89,10 @@ class CustomNetwork(nn.Module):
 
 
 class _CNN(nn.Module):
-    def __init__(self, leaf: Leaf) -> None:
+    def __init__(self, layout: ImageLayout) -> None:
         super().__init__()
-        shape = leaf.shape if len(leaf.shape) == 3 else (1, *leaf.shape)
-        self._shape, self._channels_last = (-1, *shape), shape[2] <= shape[0]
-        channels, *sides = (shape[2], *shape[:2]) if self._channels_last else shape
-        assert isinstance(leaf.space, spaces.Box)
-        self._scale = 1 / max(int(leaf.space.high.max()), 1) if leaf.dtype is np.uint8 else 1
+        self._layout = layout
+        channels, sides = layout.channels, list(layout.sides)
         self.layers = nn.Sequential()
         large = min(sides) >= _LARGE_CNN_MIN_SIDE
         for width, kernel, stride, padding in _LARGE_CNN if large else _SMALL_CNN:
@@ -105,8 +104,10 @@ class _CNN(nn.Module):
         self.layers += nn.Sequential(nn.Flatten(), last, nn.ReLU())
 
     def forward(self, rows: Tensor) -> Tensor:
-        images = rows.view(self._shape) * float(self._scale)
-        features: Tensor = self.layers(images.movedim(-1, 1) if self._channels_last else images)
+        layout = self._layout
+        images = rows.reshape(-1, *layout.shape) * layout.scale
+        images = images.permute(0, 1, 4, 2, 3) if layout.channels_last else images
+        features: Tensor = self.layers(images.flatten(1, 2))
         return features
 
 
@@ -130,17 +131,8 @@ def _orthogonal(layer: Any, gain: float = math.sqrt(2)) -> Any:
 
 
 def _flatten(leaf: Leaf, rows: Tensor) -> Tensor:
-    rows = rows.reshape(len(rows), -1)
+    rows = rows.reshape(-1, math.prod(leaf.shape))
     if leaf.kind == "vector":
         return rows
-    one_hot = torch.zeros(len(rows), leaf.width, device=rows.device)
-    return one_hot.scatter_(1, rows + torch.from_numpy(leaf.one_hot_offsets).to(rows.device), 1)
-
-
-def _nested(space: Space[Any], leaves: Iterator[Tensor]) -> Any:
-    """Arrange the leaves' tensors in the dicts and tuples of `space`."""
-    if isinstance(space, spaces.Dict):
-        return {key: _nested(part, leaves) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_nested(part, leaves) for part in space)
-    return next(leaves)
+    one_hot = torch.zeros(rows.shape[0], leaf.width, device=rows.device)
+    return one_hot.scatter_(1, rows + rows.new_tensor(leaf.one_hot_offsets.tolist()), 1.0)

@@ -1,7 +1,7 @@
-"""Turns fragments into the tensors that PPO trains on, and estimates their advantages."""
+"""Turns fragments into the tensors that PPO trains on."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +10,13 @@ from torch import Tensor
 
 from headrace.config.gym import GymConfig
 from headrace.core.types import Metrics
-from headrace.gym.envs.codec import Array, concatenate
+from headrace.gym.envs.codec import concatenate
+from headrace.gym.envs.spaces import Array
 from headrace.gym.models.actor_critic import ActorCritic
 from headrace.gym.models.normalise import CLIP, RunningMeanStd
+from headrace.gym.models.recurrent import RecurrentNetwork, Sequences
+from headrace.gym.ppo.advantages import gae
+from headrace.gym.ppo.sequences import unroll_fragments
 from headrace.gym.types import Fragment
 from headrace.runtime.distributed import SINGLE, ProcessGroup
 from headrace.watchdog import heartbeat
@@ -32,24 +36,41 @@ class Batch(NamedTuple):
     advantages: Tensor
     """Multiplied by the importance weight, which is the proximal over the behaviour probability."""
     value_targets: Tensor
-    rows: Tensor | None = None
-    """For a minibatch, the index of each transition in the whole batch."""
+    sequences: Sequences | None = None
+    """For a recurrent network. A minibatch's rows are then in the order of their `steps`."""
 
     def minibatches(
         self, count: int, generator: torch.Generator, process_group: ProcessGroup
-    ) -> Iterator[tuple["Batch", float]]:
-        """Shuffle, then yield this rank's rows of each minibatch and their share of its rows."""
-        rank, world_size = process_group.rank, process_group.world_size
-        shuffled = torch.randperm(len(self.actions), generator=generator).to(self.actions.device)
-        for all_rows in shuffled.tensor_split(count):
-            rows = all_rows.tensor_split(world_size)[rank] if world_size > 1 else all_rows
-            yield self.select(rows), len(rows) / len(all_rows)
+    ) -> Iterator[tuple[Tensor, float]]:
+        """Shuffle, then yield this rank's part of each minibatch and its share of the transitions.
 
-    def select(self, rows: Tensor) -> "Batch":
+        A part lists transitions, or sequences if the batch has them.
+        """
+        rank, world_size = process_group.rank, process_group.world_size
+        units = len(self.sequences.rows if self.sequences else self.actions)
+        shuffled = torch.randperm(units, generator=generator).to(self.actions.device)
+        minibatches = shuffled.tensor_split(count)
+        if self.sequences:
+            ends = (self.sequences.rows[shuffled] >= 0).sum(1).cumsum(0).cpu()
+            cuts = torch.searchsorted(ends, torch.arange(1, count) * ends[-1] // count) + 1
+            minibatches = shuffled.tensor_split(cuts)
+        for whole in filter(len, minibatches):
+            if world_size == 1:
+                yield whole, 1.0
+            else:
+                own = whole.tensor_split(world_size)[rank]
+                yield own, len(self.rows_of(own)) / len(self.rows_of(whole))
+
+    def rows_of(self, which: Tensor) -> Tensor:
+        return self.sequences.select(which).steps if self.sequences else which
+
+    def select(self, which: Tensor) -> "Batch":
+        sequences = self.sequences.select(which) if self.sequences else None
+        rows = sequences.steps if sequences else which
         inputs = [tensor.index_select(0, rows) for tensor in self.inputs]
         masks = None if self.masks is None else self.masks.index_select(0, rows)
         rest = (tensor.index_select(0, rows) for tensor in self[2:-1])
-        return Batch(inputs, masks, *rest)._replace(rows=rows)
+        return Batch._make([inputs, masks, *rest, sequences])
 
 
 @torch.no_grad()
@@ -59,100 +80,101 @@ def make_batch(
     return_stats: RunningMeanStd,
     gym: GymConfig,
     process_group: ProcessGroup = SINGLE,
+    *,
+    caps_traces: bool = True,
+    numpy_forward: Callable[[Array], tuple[Array, Array]] | None = None,
 ) -> tuple[Batch, Metrics]:
     """Evaluate the fragments under the current weights, and estimate their advantages.
 
     With `gym.normalize_rewards`, this also updates `return_stats`.
     """
 
-    def column(name: str) -> Tensor:
-        return agent.tensor(np.concatenate([getattr(fragment, name) for fragment in fragments]))
+    def column(name: str) -> Array:
+        return np.concatenate([getattr(fragment, name) for fragment in fragments])
 
-    inputs = agent.encode(concatenate([fragment.observations for fragment in fragments]))
-    masks = column("masks") if agent.codec.mask_source else None
-    actions, rewards = column("actions"), column("rewards")
-    logprobs, entropy, values = _evaluate_actions(agent, inputs, masks, actions, process_group)
-    log_ratios = logprobs - column("logprobs")
-    ratios = log_ratios.exp().clamp_(max=_MAX_IMPORTANCE_WEIGHT)
+    rewards, actions = column("rewards"), agent.tensor(column("actions"))
+    masks = agent.tensor(column("masks")) if agent.codec.mask_source else None
+    count, sequences = len(rewards), None
+    observations = [f.observations for f in fragments] + [f.final_obs for f in fragments]
+    inputs = agent.encode(concatenate(observations))
+    if numpy_forward:
+        rows, values = numpy_forward(inputs[0].numpy())
+        outputs = agent.tensor(rows)
+    else:
+        results, sequences = _forward(agent, inputs, fragments, gym, process_group)
+        outputs, values = results[:, :-1], results[:, -1].cpu().numpy()
+    pi = agent.head.forward(outputs[:count], masks)
+    logprobs = pi.log_prob(actions)
+    log_ratios = logprobs.cpu().numpy() - column("logprobs")
+    ratios = np.minimum(np.exp(log_ratios), _MAX_IMPORTANCE_WEIGHT)
     if gym.normalize_rewards:
-        return_stats.update(column("discounted_returns"))
-        rewards = (rewards / return_stats.std).clamp_(-CLIP, CLIP)
+        return_stats.update(agent.tensor(column("discounted_returns")))
+        rewards = (rewards / float(return_stats.std)).clip(-CLIP, CLIP)
 
-    estimates = []
-    sizes = [len(fragment.rewards) for fragment in fragments]
-    by_fragment = torch.stack([rewards, values, ratios]).cpu().split(sizes, 1)
-    for fragment, rows in zip(fragments, by_fragment, strict=True):
-        v_final = np.zeros(0, np.float32)
-        if fragment.bootstrap.any():
-            v_final = agent(agent.encode(fragment.final_obs), None)[1].cpu().numpy()
-        r, v, rho = rows.numpy()
-        estimates.append(gae(fragment, r, v, v_final, rho, gym.gamma, gym.gae_lambda))
-    advantages, targets = map(agent.tensor, concatenate(estimates))
-    if gym.normalize_advantages and len(advantages) > 1:
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-    unexplained = (targets - values).var(correction=0) / targets.var(correction=0)
+    estimates, start, start_of_finals = [], 0, count
+    for fragment in fragments:
+        own = slice(start, start := start + len(fragment.rewards))
+        finals = slice(
+            start_of_finals, start_of_finals := start_of_finals + len(fragment.final_obs[0])
+        )
+        columns = rewards[own], values[own], values[finals], ratios[own]
+        estimates.append(
+            gae(fragment, *columns, gym.gamma, gym.gae_lambda, caps_traces=caps_traces)
+        )
+    advantages, targets = concatenate(estimates)
+    if gym.normalize_advantages and count > 1:
+        advantages = (advantages - advantages.mean()) / (advantages.std(ddof=1) + 1e-8)
     metrics = {
-        "policy/entropy": entropy.mean().item(),
-        "policy/logprob_gap": log_ratios.abs().mean().item(),
-        "policy/explained_variance": 1 - unexplained.item(),
+        "policy/entropy": pi.entropy().mean().item(),
+        "policy/logprob_gap": float(np.abs(log_ratios).mean()),
+        "policy/explained_variance": float(1 - (targets - values[:count]).var() / targets.var()),
     }
-    return Batch(inputs, masks, actions, logprobs, advantages * ratios, targets), metrics
+    inputs = [tensor[:count] for tensor in inputs]
+    if not gym.normalize_observations and any(x.kind == "vector" for x in agent.codec.leaves):
+        metrics["policy/observation_rms"] = _largest_rms(fragments[0], agent)
+    weighted = agent.tensor(advantages * ratios)
+    return Batch(
+        inputs, masks, actions, logprobs, weighted, agent.tensor(targets), sequences
+    ), metrics
 
 
-def gae(
-    fragment: Fragment,
-    rewards: Array,
-    values: Array,
-    final_values: Array,
-    ratios: Array,
-    gamma: float,
-    lam: float,
-) -> tuple[Array, Array]:
-    """Return each valid transition's advantage and value target, by GAE (Schulman et al., 2016).
-
-        delta[t]  = r[t] + gamma * V(s[t+1]) - V(s[t])
-        A[t]      = delta[t] + gamma * lam * rho[t+1] * A[t+1]
-        target[t] = V(s[t]) + rho[t] * A[t]
-
-    The recursion stops wherever an episode or the fragment ends. There, V(s[t+1]) is 0 after a
-    termination, and otherwise comes from `final_values`, the values of `fragment.final_obs`.
-
-    `ratios` holds rho, the probability of each action under the current policy divided by its
-    probability under the behaviour policy. Where rho is 1 this is plain GAE. Elsewhere it weights
-    the trace as V-trace does (Espeholt et al., 2018), but without V-trace's cap of 1. That cap
-    shortens every trace, which makes learning unreliable even on CartPole.
-    """
-    # The grids are (time + 1, environments). Their last row is zero, so that t + 1 always exists.
-    steps, envs = fragment.valid.shape
-    r, v, rho, advantage = np.zeros((4, steps + 1, envs), np.float32)
-    for grid, rows in ((r, rewards), (v, values), (rho, ratios)):
-        grid[:-1][fragment.valid] = rows
-
-    continues = ~(fragment.terminated | fragment.bootstrap)
-    v_next = v[1:] * continues
-    v_next[fragment.bootstrap] = final_values
-    delta = r[:-1] - v[:-1] + gamma * v_next
-    decay = gamma * lam * continues * rho[1:]
-    for t in reversed(range(steps)):
-        advantage[t] = delta[t] + decay[t] * advantage[t + 1]
-    advantages = advantage[:-1][fragment.valid]
-    return advantages, values + ratios * advantages
-
-
-def _evaluate_actions(
+def _forward(
     agent: ActorCritic,
     inputs: list[Tensor],
-    masks: Tensor | None,
-    actions: Tensor,
+    fragments: Sequence[Fragment],
+    gym: GymConfig,
+    process_group: ProcessGroup,
+) -> tuple[Tensor, Sequences | None]:
+    """Return each row's outputs, with its value as a last column, and any sequences."""
+    network = agent.network
+    if isinstance(network, RecurrentNetwork):
+        features = _in_chunks(network.features, inputs, network.feature_count, process_group)
+        return unroll_fragments(network, features, fragments, gym.sequence_length)
+
+    def joined(chunk: list[Tensor]) -> Tensor:
+        return torch.column_stack(network.forward(chunk))
+
+    return _in_chunks(joined, inputs, agent.codec.actions.outputs + 1, process_group), None
+
+
+def _in_chunks(
+    function: Callable[[list[Tensor]], Tensor],
+    inputs: list[Tensor],
+    width: int,
     process_group: ProcessGroup,
 ) -> Tensor:
-    """Return the logprobs, entropies and values, stacked. The ranks share the work in chunks."""
-    size = max(_MAX_CHUNK_ELEMENTS // sum(tensor[0].numel() for tensor in inputs), 1)
-    size = min(size, math.ceil(len(actions) / process_group.world_size))
-    results = torch.zeros(3, len(actions), device=actions.device)
-    for start in range(0, len(actions), size)[process_group.rank :: process_group.world_size]:
-        rows = slice(start, start + size)
-        pi, values = agent([x[rows] for x in inputs], None if masks is None else masks[rows])
-        results[:, rows] = torch.stack([pi.log_prob(actions[rows]), pi.entropy(), values])
+    """Apply a function to all the rows. The ranks share the work."""
+    count, size = len(inputs[0]), _MAX_CHUNK_ELEMENTS // sum(x[0].numel() for x in inputs)
+    size = min(max(size, 1), math.ceil(count / process_group.world_size))
+    results = torch.zeros(count, width, device=inputs[0].device)
+    for start in range(0, count, size)[process_group.rank :: process_group.world_size]:
+        results[start : start + size] = function([x[start : start + size] for x in inputs])
         heartbeat.beat()
     return process_group.sum(results)
+
+
+def _largest_rms(fragment: Fragment, agent: ActorCritic) -> float:
+    """Return the root mean square of the largest feature, apart from pixels and indices."""
+    pairs = zip(agent.codec.leaves, fragment.observations, strict=True)
+    tables = [rows.reshape(len(rows), -1) for leaf, rows in pairs if leaf.kind == "vector"]
+    return math.sqrt(max(np.einsum("ij,ij->j", x, x).max() / len(x) for x in tables))

@@ -10,13 +10,14 @@ gradients, so each of them must make the same collective calls in the same order
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -29,13 +30,17 @@ from headrace.core.protocols import WriteFiles
 from headrace.core.types import Group, TrainResult
 from headrace.diagnose.failure import RunError
 from headrace.gym.envs.codec import concatenate
+from headrace.gym.envs.spaces import Array
 from headrace.gym.models.actor_critic import ActorCritic, ModelSpec
-from headrace.gym.models.distributions import GaussianHead
 from headrace.gym.models.normalise import RunningMeanStd
-from headrace.gym.policy import load_weights, policy_files
+from headrace.gym.models.numpy_mlp import one_blas_thread, suits_numpy
 from headrace.gym.ppo.adam import FlatAdam
-from headrace.gym.ppo.batch import Batch, make_batch
+from headrace.gym.ppo.batch import make_batch
+from headrace.gym.ppo.loss import AutogradLoss
+from headrace.gym.ppo.numpy_loss import NumpyLoss
+from headrace.gym.ppo.past_versions import PastVersions
 from headrace.gym.ppo.recording import fragment_arrays, write_batch
+from headrace.gym.saved import load_weights, policy_files
 from headrace.gym.types import Fragment
 from headrace.runtime.devices import pick_device
 from headrace.runtime.distributed import SINGLE, ProcessGroup
@@ -58,6 +63,9 @@ class PPOLearner:
         seed: int,
         process_group: ProcessGroup = SINGLE,
         start: Checkpoint | None = None,
+        *,
+        is_game: bool = False,
+        caps_traces: bool = True,
     ) -> None:
         self.agent = ActorCritic(spec, pick_device(learner.gpus_per_worker, "learner"), seed)
         self.notes: list[str] = []
@@ -68,6 +76,14 @@ class PPOLearner:
         self._learner, self._max_grad_norm = learner, learner.max_grad_norm
         self._threads = torch.get_num_threads()
         self._optimizer = FlatAdam(self.agent, self.agent.flat, learner.weight_decay)
+        self._loss: AutogradLoss | NumpyLoss = (
+            NumpyLoss(self.agent, gym)
+            if suits_numpy(self.agent)
+            else AutogradLoss(self.agent, self._optimizer.gradient, gym)
+        )
+        self._caps_traces = caps_traces
+        has_pool = is_game and gym.past_versions
+        self._past = PastVersions(gym.past_versions, seed) if has_pool else None
         self._return_stats = RunningMeanStd().to(self.agent.device)
         self._generator = torch.Generator().manual_seed(seed)
         self._guard = NonFiniteGuard("lower learner.lr, or set gym.normalize_rewards=true")
@@ -79,6 +95,9 @@ class PPOLearner:
                 if start.resumes:
                     self._load_optimizer(folder)
                     self._version = start.step
+                    if self._past:
+                        self._past.load(folder)
+        self._keep_version()
 
     def prepare(self, groups: Sequence[Group]) -> None:
         self.update_began = False
@@ -88,9 +107,12 @@ class PPOLearner:
         self._before_batch["random"] = self._generator.get_state()
         self._apply_thread_count()
         self._fragments: list[Fragment] = [group.payload for group in groups]
-        self._batch, self._metrics = make_batch(
-            self._fragments, self.agent, self._return_stats, self._gym, self._process_group
-        )
+        with _numpy_settings():
+            self._batch, self._metrics = make_batch(
+                *(self._fragments, self.agent, self._return_stats, self._gym, self._process_group),
+                caps_traces=self._caps_traces,
+                numpy_forward=self._loss.forward if isinstance(self._loss, NumpyLoss) else None,
+            )
 
     def train(self, lr: float) -> TrainResult:
         """Take an optimizer step on each minibatch, for `gym.epochs` or until `gym.target_kl`."""
@@ -99,7 +121,9 @@ class PPOLearner:
         start = [vector.clone() for vector in optimizer.vectors() if self.recorder.is_on]
         record = partial(self._record, start, optimizer.steps, lr)
         try:
-            grad_norms, all_terms, log_ratios = self._run_updates(lr)
+            with _numpy_settings():
+                grad_norms, all_terms, log_ratios = self._run_updates(lr)
+                approx_kl, clipfrac = self._approx_kl(np.concatenate(log_ratios))
         except RunError:  # too many gradients in a row were not finite
             record(math.nan)
             raise
@@ -107,9 +131,9 @@ class PPOLearner:
         # This comes last, so that the update normalised the observations as the sampler did.
         self.agent.update_normalisers(concatenate([f.observations for f in self._fragments]))
         self._version += 1
+        self._keep_version()
 
-        approx_kl, clipfrac = self._approx_kl(torch.cat(log_ratios))
-        policy_loss, value_loss = self._process_group.sum(torch.stack(all_terms).mean(0)).tolist()
+        policy_loss, value_loss = self._summed(np.mean(all_terms, 0).tolist())
         metrics = self._metrics | {
             "policy/loss": policy_loss,
             "policy/value_loss": value_loss,
@@ -119,39 +143,16 @@ class PPOLearner:
             "policy/updates": len(grad_norms),
             "policy/skipped_updates": self._guard.count,
         }
-        if isinstance(head := self.agent.head, GaussianHead):
-            metrics["policy/std"] = head.log_std.exp().mean().item()
+        if self.agent.codec.actions.continuous:
+            metrics["policy/std"] = self.agent.head.log_std.exp().mean().item()
         return TrainResult(metrics, NonFiniteGuard.incidents(grad_norms))
-
-    def loss(
-        self, batch: Batch, mean: Callable[[Tensor], Tensor] = torch.mean
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the loss, and for the metrics its policy and value terms and each log(ratio).
-
-            ratio = pi(a|s) / pi_proximal(a|s)
-            loss  = -mean(min(ratio * A, clamp(ratio, 1 - clip, 1 + clip) * A))
-                    + value_coef * mean((V(s) - target)^2) - entropy_coef * mean(H(pi))
-
-        A is `batch.advantages`, which includes the weight pi_proximal(a|s) / pi_behaviour(a|s).
-        A replay passes its own `mean`, to weigh the transitions.
-        """
-        gym = self._gym
-        pi, values = self.agent.forward(batch.inputs, batch.masks)
-        log_ratio = pi.log_prob(batch.actions) - batch.proximal_logprobs
-        ratio = log_ratio.exp()
-        clipped = ratio.clamp(1 - gym.clip, 1 + gym.clip)
-        policy_loss = -mean(torch.minimum(ratio * batch.advantages, clipped * batch.advantages))
-        value_loss = mean(F.mse_loss(values, batch.value_targets, reduction="none"))
-        loss = policy_loss.add(value_loss, alpha=gym.value_coef)
-        if gym.entropy_coef:
-            loss = loss.sub(mean(pi.entropy()), alpha=gym.entropy_coef)
-        return loss, torch.stack([policy_loss.detach(), value_loss.detach()]), log_ratio.detach()
 
     def weights(
         self, dtype: torch.dtype, channels: Sequence[SideChannel] = (), *, force: bool = False
     ) -> Weights:
         """Return the current weights. Every rank has all of them, so only rank 0 sends tensors."""
         state = self.agent.synced_tensors()
+        state |= self._past.opponent(self._version) if self._past else {}
         fingerprints = {name: fingerprint(tensor, dtype) for name, tensor in state.items()}
         tensors = list(state.items()) if self._process_group.rank == 0 else []
         return Weights(self._version, tensors, dtype, fingerprints)
@@ -163,6 +164,8 @@ class PPOLearner:
     def optimizer_files(self, snapshot: SnapshotMemory | None) -> Iterator[WriteFiles]:
         if self._process_group.rank == 0:
             yield self._optimizer_file({} if self.update_began else self._before_batch)
+            if self._past:
+                yield self._past.files()
 
     def set_threads(self, count: int) -> None:
         """Record the count, which the training thread applies before its next minibatch."""
@@ -171,25 +174,27 @@ class PPOLearner:
     def close(self) -> None:
         self._fragments = []
 
-    def _run_updates(self, lr: float) -> tuple[list[float], list[Tensor], list[Tensor]]:
+    def _run_updates(self, lr: float) -> tuple[list[float], list[Array], list[Array]]:
         """Return each update's gradient norm, and each minibatch's loss terms and log(ratio)."""
         max_kl = _KL_MARGIN * (self._gym.target_kl or 0)
         all_terms, log_ratios = [], []
         grad_norms: list[float] = []
-        for minibatch, share in self._minibatches():
+        for which, share in self._minibatches():
             if share:
-                loss, terms, log_ratio = self.loss(minibatch)
-                if share < 1:
-                    loss, terms = loss * share, terms * share
+                terms, log_ratio = self._loss.backward(self._batch, which, share)
             else:  # A rank with no rows must still join the collective calls.
-                log_ratio = minibatch.proximal_logprobs
-                loss, terms = None, log_ratio.new_zeros(2)
+                terms, log_ratio = np.zeros(2), np.zeros(0)
+                self._optimizer.gradient.zero_()
             all_terms.append(terms)
             log_ratios.append(log_ratio)
             if max_kl and grad_norms and self._approx_kl(log_ratio)[0] > max_kl:
                 break
-            grad_norms.append(self._optimizer_step(loss, lr))
+            grad_norms.append(self._optimizer_step(which, lr))
         return grad_norms, all_terms, log_ratios
+
+    def _keep_version(self) -> None:
+        if self._past:
+            self._past.add(self._version, self.agent.synced_tensors())
 
     def _record(self, start: list[Tensor], steps: int, lr: float, norm: float) -> None:
         """If the step is to be kept, record its batch and the state in which it began."""
@@ -202,7 +207,7 @@ class PPOLearner:
             parts = [
                 policy_files(self.agent, self._spec),
                 self._optimizer_file(self._before_batch | {"step": torch.tensor(steps)}),
-                partial(write_batch, arrays, self._gym, self._learner, lr),
+                partial(write_batch, arrays, self._gym, self._learner, lr, self._caps_traces),
             ]
             _swap(self._optimizer.vectors(), start)
         size = sum(v.nbytes for v in start) + sum(array.nbytes for array in arrays.values())
@@ -216,7 +221,7 @@ class PPOLearner:
         state["skipped"] = torch.tensor(self._guard.count)
         return lambda folder: save_file(state | replacements, folder / "optimizer.safetensors")
 
-    def _minibatches(self) -> Iterator[tuple[Batch, float]]:
+    def _minibatches(self) -> Iterator[tuple[Tensor, float]]:
         # The minibatches are equal in size, because a small remainder would make a noisy update.
         count = max(round(len(self._batch.actions) / self._gym.minibatch_size), 1)
         for _ in range(self._gym.epochs):
@@ -225,12 +230,9 @@ class PPOLearner:
                 heartbeat.beat()
                 yield minibatch
 
-    def _optimizer_step(self, loss: Tensor | None, lr: float) -> float:
-        """Backpropagate, clip the gradient and step. Returns the norm before clipping."""
-        gradient = self._optimizer.gradient.zero_()
-        if loss is not None:
-            loss.backward()
-        self._process_group.sum(gradient)
+    def _optimizer_step(self, which: Tensor, lr: float) -> float:
+        """Clip the gradient of a minibatch, and step. Returns the norm before clipping."""
+        gradient = self._process_group.sum(self._optimizer.gradient)
         norm = math.sqrt(gradient.dot(gradient))
         self.update_began = True
         if self._guard.allows(norm):
@@ -239,12 +241,19 @@ class PPOLearner:
             self._optimizer.step(lr)
         return norm
 
-    def _approx_kl(self, log_ratio: Tensor) -> tuple[float, float]:
+    def _approx_kl(self, log_ratio: Array) -> tuple[float, float]:
         """Return mean(ratio - 1 - log(ratio)) and the share of clipped ratios, over all ranks."""
-        change = log_ratio.expm1()
-        terms = [change - log_ratio, change.abs() > self._gym.clip, torch.ones_like(change)]
-        kl, clipped, count = self._process_group.sum(torch.stack(terms).sum(1)).tolist()
+        change = np.expm1(log_ratio)
+        own = (
+            (change - log_ratio).sum(),
+            np.count_nonzero(abs(change) > self._gym.clip),
+            len(change),
+        )
+        kl, clipped, count = self._summed(list(map(float, own)))
         return kl / count, clipped / count
+
+    def _summed(self, numbers: list[float]) -> list[float]:
+        return self._process_group.sum(torch.tensor(numbers, device=self.agent.device)).tolist()
 
     def _running_stats(self) -> dict[str, Tensor]:
         return self._optimizer.moments() | self._return_stats.state_dict(prefix="returns.")
@@ -259,6 +268,13 @@ class PPOLearner:
     def _apply_thread_count(self) -> None:
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
+
+
+@contextmanager
+def _numpy_settings() -> Iterator[None]:
+    """NumPy need not warn of numbers that are not finite, since the guard reports them."""
+    with one_blas_thread(), np.errstate(all="ignore"):
+        yield
 
 
 def _swap(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> None:

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from headrace.config.gym import GymConfig
 from headrace.config.learner import LearnerConfig
-from headrace.gym.envs.codec import Array
+from headrace.gym.envs.spaces import Array
 from headrace.gym.types import Fragment
 
 SETTINGS, _FRAGMENTS = "ppo.json", "fragments.safetensors"
@@ -30,18 +30,24 @@ def fragment_arrays(fragments: Sequence[Fragment]) -> dict[str, Array]:
 
 
 def write_batch(
-    arrays: dict[str, Array], gym: GymConfig, learner: LearnerConfig, lr: float, folder: Path
+    arrays: dict[str, Array],
+    gym: GymConfig,
+    learner: LearnerConfig,
+    lr: float,
+    caps_traces: bool,
+    folder: Path,
 ) -> None:
     settings = {
-        "gym": gym.model_dump(exclude={"env", "env_config", "model"}),
+        "gym": gym.model_dump(exclude={"env", "env_config", "wrappers", "model"}),
+        "caps_traces": caps_traces,
         "learner": learner.model_dump(include={"weight_decay", "max_grad_norm"}) | {"lr": lr},
     }
     (folder / SETTINGS).write_text(json.dumps(settings))
     save_file(arrays, folder / _FRAGMENTS)
 
 
-def read_batch(folder: Path, count: int) -> tuple[GymConfig, LearnerConfig, list[Fragment]]:
-    """Return the step's settings, with its own learning rate, and its `count` fragments."""
+def read_batch(folder: Path, count: int) -> tuple[GymConfig, LearnerConfig, bool, list[Fragment]]:
+    """Return the step's settings, whether it capped traces, and its `count` fragments."""
     settings, arrays = json.loads((folder / SETTINGS).read_bytes()), load_file(folder / _FRAGMENTS)
 
     def value(index: int, name: str) -> Any:
@@ -51,4 +57,4 @@ def read_batch(folder: Path, count: int) -> tuple[GymConfig, LearnerConfig, list
 
     fragments = [Fragment(*(value(i, f.name) for f in fields(Fragment))) for i in range(count)]
     gym = GymConfig.model_construct(env="", **settings["gym"])
-    return gym, LearnerConfig(**settings["learner"]), fragments
+    return gym, LearnerConfig(**settings["learner"]), settings.get("caps_traces", False), fragments

@@ -1,16 +1,22 @@
 """Runs a policy in a set of environments, one step at a time."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from headrace.config.evaluation import EvalConfig
 from headrace.core import clock
 from headrace.diagnose.failure import Failure, RunError
-from headrace.gym.envs.codec import Array, Observations, concatenate
-from headrace.gym.envs.vector import Envs, VectorStep
-from headrace.gym.rollout.sampler import Sampler
+from headrace.gym.envs.base import Envs, VectorStep
+from headrace.gym.envs.codec import Observations, concatenate
+from headrace.gym.envs.factory import CheckedEnv
+from headrace.gym.envs.infos import Numbers
+from headrace.gym.envs.self_play import OUTCOMES, GameEnvs, Sampler
+from headrace.gym.envs.spaces import Array
+from headrace.gym.envs.vector import SerialEnvs, VectorEnvs
+from headrace.gym.episodes import GymEpisode
 from headrace.gym.types import Fragment
 
 _MAX_COMPLETE_EPISODE_STEPS = 100_000
@@ -18,6 +24,13 @@ _KEEP_FINITE = (
     "look for a division by zero or an overflow in the environment; "
     "a reward must be between -1e15 and 1e15, and an observation must fit in float32"
 )
+
+
+def make_envs(env: CheckedEnv, count: int, opponents: Sequence[Sampler] = ()) -> Envs:
+    made = env.factory.make(count)
+    if isinstance(made, VectorEnv):
+        return VectorEnvs(env.codec, made)
+    return GameEnvs(env.codec, made, opponents) if env.is_game else SerialEnvs(env.codec, made)
 
 
 class EnvRunner:
@@ -29,8 +42,10 @@ class EnvRunner:
     def __init__(self, envs: Envs, sampler: Sampler) -> None:
         self.envs = envs
         self._sampler = sampler
-        self._finished: list[tuple[float, int]] = []
+        self._finished: list[GymEpisode] = []
         self.env_seconds = 0.0
+        self.has_begun = False
+        self._states = np.zeros((envs.count, sampler.state_size), np.float32)
         self._returns = np.zeros(envs.count)
         self._lengths = np.zeros(envs.count, np.int64)
         self._discounted = np.zeros(envs.count, np.float32)
@@ -39,10 +54,11 @@ class EnvRunner:
         began = clock.now()
         self.envs.reset(seed)
         self.env_seconds += clock.now() - began
-        self._returns[:] = self._lengths[:] = self._discounted[:] = 0
+        self._returns[:] = self._lengths[:] = self._discounted[:] = self._states[:] = 0
+        self.has_begun = True
 
-    def pop_episodes(self) -> list[tuple[float, int]]:
-        """Return the total reward and the length of each episode that ended since the last call."""
+    def pop_episodes(self) -> list[GymEpisode]:
+        """Return the episodes that have ended since the last call."""
         finished, self._finished = self._finished, []
         return finished
 
@@ -56,19 +72,20 @@ class EnvRunner:
         observations: list[Observations] = []
         rows: list[tuple[Array, ...]] = []
         final_obs: dict[tuple[int, int], Observations] = {}  # by (time, environment)
-        masks = []
+        masks, first_states = [], self._states.copy()
         while active.any() if complete else taken < steps:
             observations.append(envs.observations)
             masks.append(envs.masks)
             actions, logprobs, step = self._step(active, deterministic=False)
-            ended = step.terminated | step.truncated
-            discounted = gamma * self._discounted + step.rewards * step.valid
-            self._discounted = np.where(ended, 0, discounted)
-            final_obs |= {(len(rows), index): final for index, final in step.final_obs.items()}
+            self._discounted = discounted = gamma * self._discounted + step.rewards
+            if step.ended:
+                self._discounted = discounted.copy()
+                self._discounted[list(step.ended)] = 0
+                final_obs |= {(len(rows), index): obs for index, obs in step.final_obs.items()}
             rows.append((*step[:4], actions, logprobs, discounted))
             taken += int(np.count_nonzero(step.valid))
             if complete and taken >= steps:
-                active = active & ~ended
+                active = _without(active, step.ended)
                 if self._lengths.max() > _MAX_COMPLETE_EPISODE_STEPS:
                     fix = "give it a time limit, or set gym.batch_mode=truncate_episodes"
                     index = int(self._lengths.argmax())
@@ -94,6 +111,7 @@ class EnvRunner:
             rewards=rewards[valid],
             discounted_returns=discounted[valid],
             final_obs=concatenate([empty, *(final_obs[key] for key in sorted(final_obs))]),
+            states=first_states if self._sampler.state_size else None,
         )
         self._check_finite(fragment)
         return fragment
@@ -105,10 +123,13 @@ class EnvRunner:
             active = np.arange(self.envs.count) < episodes - done
             for _ in range(settings.max_episode_steps):
                 step = self._step(active, deterministic=settings.deterministic)[2]
-                if not (active := active & ~(step.terminated | step.truncated)).any():
+                if not (active := _without(active, step.ended)).any():
                     break
                 yield
-            self._end_episodes(active)
+            # A game that is cut off is a draw.
+            draw = {name: float(outcome == 0) for name, outcome in OUTCOMES.items()}
+            numbers = draw if isinstance(self.envs, GameEnvs) else {}
+            self._end_episodes(dict.fromkeys(active.nonzero()[0].tolist(), numbers))
 
     def _step(self, active: Array, *, deterministic: bool) -> tuple[Array, Array, VectorStep]:
         """Step the environments once. Return the sampled actions, their logprobs and the result."""
@@ -116,25 +137,28 @@ class EnvRunner:
         if envs.masks is not None:
             self._check_masks(envs.masks, active & envs.live)
         actions, logprobs = self._sampler.act(
-            envs.observations, envs.masks, deterministic=deterministic
+            envs.observations, envs.masks, self._states, deterministic=deterministic
         )
         if math.isnan(logprobs.sum()):  # such an action may be illegal, so it is never sent
             self._raise_for_nan(logprobs)
-        given, began = envs.codec.to_env(actions), clock.now()
-        step = envs.step(given, active)
+        began = clock.now()
+        step = envs.step(actions, active)
         self.env_seconds += clock.now() - began
-        self._returns += step.rewards * step.valid
+        self._returns += step.rewards
         self._lengths += step.valid
-        self._end_episodes(step.terminated | step.truncated)
+        self._end_episodes(step.ended)
+        if self._sampler.state_size:  # a step that only resets must leave no trace either
+            self._states[step.terminated | step.truncated | ~step.valid] = 0
         return actions, logprobs, step
 
-    def _end_episodes(self, ended: Array) -> None:
-        for index in ended.nonzero()[0].tolist():
-            self._finished.append((float(self._returns[index]), int(self._lengths[index])))
+    def _end_episodes(self, ended: dict[int, Numbers]) -> None:
+        for index, numbers in ended.items():
+            total, length = float(self._returns[index]), int(self._lengths[index])
+            self._finished.append(GymEpisode(total, length, numbers))
             self._returns[index] = self._lengths[index] = 0
 
     def _check_masks(self, masks: Array, acting: Array) -> None:
-        if (stuck := acting & ~self.envs.codec.has_legal_action(masks)).any():
+        if (stuck := acting & ~self.envs.codec.actions.has_legal_action(masks)).any():
             raise self._env_error(
                 int(stuck.argmax()),
                 "has no legal action, though its episode has not ended",
@@ -165,3 +189,9 @@ class EnvRunner:
         summary = f"{self.envs.name(index)} {what}"
         evidence = f"after {self._lengths[index]} steps of an episode"
         return RunError(Failure("environment", summary, evidence=evidence, fix=fix))
+
+
+def _without(active: Array, ended: dict[int, Numbers]) -> Array:
+    active = active.copy()
+    active[list(ended)] = False
+    return active

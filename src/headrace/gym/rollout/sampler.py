@@ -1,28 +1,25 @@
-"""Samplers, which choose the actions for a batch of observations."""
+"""The implementations of `Sampler`, which choose the actions for a batch of observations."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from gymnasium import spaces
 
-from headrace.gym.envs.codec import Array, Observations
+from headrace.gym.envs.codec import Observations, SpaceCodec
+from headrace.gym.envs.self_play import Sampler
+from headrace.gym.envs.spaces import Array
 from headrace.gym.models.actor_critic import ActorCritic
-from headrace.gym.models.distributions import HALF_LOG_2_PI, ILLEGAL, GaussianHead
-from headrace.gym.models.networks import BuiltInNetwork
+from headrace.gym.models.distributions import HALF_LOG_2_PI, ILLEGAL
 from headrace.gym.models.normalise import CLIP, EPSILON, RunningMeanStd
-
-_ACTIVATIONS: dict[type, Callable[[Array], Array]] = {
-    nn.Tanh: lambda x: np.tanh(x, out=x),
-    nn.ReLU: lambda x: np.maximum(x, 0, out=x),
-}
+from headrace.gym.models.numpy_mlp import ACTIVATIONS, linear_layers, suits_numpy, view
 
 
 class TorchSampler:
     """Samples by running the agent itself, so it supports every network and device."""
 
     def __init__(self, agent: ActorCritic) -> None:
+        self.codec, self.state_size = agent.codec, agent.state_size
         self._agent = agent
         self._generator = torch.Generator(agent.device)
 
@@ -31,78 +28,77 @@ class TorchSampler:
 
     @torch.inference_mode()
     def act(
-        self, observations: Observations, masks: Array | None, *, deterministic: bool
+        self, observations: Observations, masks: Array | None, states: Array, *, deterministic: bool
     ) -> tuple[Array, Array]:
-        """Return the actions, with a column for each part of an action, and their logprobs."""
-        pi = self._agent.distribution(observations, masks)
+        pi = self._agent.distribution(observations, masks, states)
         actions = pi.mode() if deterministic else pi.sample(self._generator)
         return actions.cpu().numpy(), pi.log_prob(actions).cpu().numpy()
 
 
 class NumpySampler:
-    """Samples from a small built-in MLP with NumPy, and has the same interface as `TorchSampler`.
+    """Samples from a small built-in MLP, on views of its weights, so new ones apply at once."""
 
-    A small MLP spends its time on the overhead of each operation, which is far lower in NumPy. The
-    arrays here are views of the agent's tensors, so new weights apply without being copied.
-    """
-
-    @staticmethod
-    def supports(agent: ActorCritic) -> bool:
-        return (
-            isinstance(agent.network, BuiltInNetwork)
-            and agent.device.type == "cpu"
-            and agent.max_threads == 1
-            and len(set(agent.codec.choices)) <= 1
-            and set(map(type, agent.network.policy)) <= {nn.Linear, *_ACTIVATIONS}
-        )
+    state_size = 0
 
     def __init__(self, agent: ActorCritic) -> None:
-        assert isinstance(agent.network, BuiltInNetwork)
-        self._layers = [
-            (layer.weight.detach().numpy().T, layer.bias.detach().numpy())
-            for layer in agent.network.policy
-            if isinstance(layer, nn.Linear)
-        ]
-        self._activations = [_ACTIVATIONS[type(layer)] for layer in [*agent.network.policy][1::2]]
+        self.codec = agent.codec
+        layers = linear_layers(agent.network.get_submodule("policy"))
+        self._first, *self._layers = [(view(layer.weight).T, view(layer.bias)) for layer in layers]
+        self._activate = ACTIVATIONS[agent.activation].apply
         self._stats = {
-            int(index): (normaliser.mean.numpy(), normaliser.variance.numpy())
+            int(index): (view(normaliser.mean), view(normaliser.variance))
             for index, normaliser in agent.normalisers.items()
             if isinstance(normaliser, RunningMeanStd)
         }
-        head = agent.head
-        self._log_std = head.log_std.detach().numpy() if isinstance(head, GaussianHead) else None
-        self._codec = agent.codec
+        self._padded = self.codec.actions.padded_columns()
+        if self.codec.actions.continuous:
+            self._log_std = view(agent.head.log_std)
         self._rng = np.random.default_rng()
 
     def seed(self, seed: int) -> None:
         self._rng = np.random.default_rng(seed)
 
     def act(
-        self, observations: Observations, masks: Array | None, *, deterministic: bool
+        self, observations: Observations, masks: Array | None, states: Array, *, deterministic: bool
     ) -> tuple[Array, Array]:
-        x = self._first_layer(observations)
-        for activation, (weight, bias) in zip(self._activations, self._layers[1:], strict=True):
-            x = activation(x).dot(weight)
+        x, actions = self._first_layer(observations), self.codec.actions
+        for weight, bias in self._layers:
+            self._activate(x)
+            x = x.dot(weight)
             x += bias
-        if self._log_std is not None:
-            normal: Any = self._rng.standard_normal
-            z = np.zeros_like(x) if deterministic else normal(x.shape, np.float32)
-            constant = float(self._log_std.sum()) + x.shape[1] * HALF_LOG_2_PI
-            return x + z * np.exp(self._log_std), (z * z).sum(1) / -2 - constant
+        if not actions.continuous:
+            return self._categorical(x, masks, deterministic)
+        numbers, logprobs = self._gaussian(x[:, actions.options :], deterministic)
+        if not actions.choices:
+            return numbers, logprobs
+        chosen, of_chosen = self._categorical(x[:, : actions.options], masks, deterministic)
+        return np.hstack([chosen, numbers], dtype=np.float32), logprobs + of_chosen
+
+    def _categorical(self, x: Array, masks: Array | None, greedy: bool) -> tuple[Array, Array]:
+        count, parts = len(x), len(self.codec.actions.choices)
         if masks is not None:
-            x[~masks] = ILLEGAL
-        logits = x.reshape(-1, self._codec.choices[0])  # a row for each part of each action
-        noisy = logits if deterministic else logits + self._rng.gumbel(size=logits.shape)
-        actions = noisy.argmax(1)
-        logprobs = logits[np.arange(len(logits)), actions] - np.logaddexp.reduce(logits, 1)
-        return actions.reshape(len(x), -1), logprobs.reshape(len(x), -1).sum(1)
+            x = np.where(masks, x, np.float32(ILLEGAL))
+        if self._padded is not None:
+            x = np.hstack([x, np.full((count, 1), 2 * ILLEGAL, np.float32)])[:, self._padded]
+        logits = x.reshape(count * parts, -1)  # a row for each part of each action
+        chosen = (logits if greedy else logits + self._rng.gumbel(size=logits.shape)).argmax(1)
+        logprobs = logits[np.arange(len(logits)), chosen] - np.logaddexp.reduce(logits, 1)
+        logprobs = logprobs.reshape(count, parts).sum(1) if parts > 1 else logprobs
+        return chosen.reshape(count, parts), logprobs
+
+    def _gaussian(self, means: Array, greedy: bool) -> tuple[Array, Array]:
+        normal: Any = self._rng.standard_normal
+        z = np.zeros_like(means) if greedy else normal(means.shape, np.float32)
+        constant = float(self._log_std.sum()) + means.shape[1] * HALF_LOG_2_PI
+        return means + z * np.exp(self._log_std), (z * z).sum(1) / -2 - constant
 
     def _first_layer(self, observations: Observations) -> Array:
-        weight, total = self._layers[0]
+        weight, total = self._first
         start = 0
-        for index, (leaf, rows) in enumerate(zip(self._codec.leaves, observations, strict=True)):
+        for index, (leaf, rows) in enumerate(zip(self.codec.leaves, observations, strict=True)):
             if stats := self._stats.get(index):
-                rows = ((rows - stats[0]) / np.sqrt(stats[1] + EPSILON)).clip(-CLIP, CLIP)
+                rows = (rows - stats[0]) / np.sqrt(stats[1] + EPSILON)
+                rows = np.minimum(np.maximum(rows, -CLIP), CLIP)  # quicker than `clip`
             rows, block = rows.reshape(len(rows), -1), weight[start : start + leaf.width]
             if leaf.kind == "index":  # multiplying a matrix by a one-hot selects one of its rows
                 total = total + block[rows + leaf.one_hot_offsets].sum(1)
@@ -112,9 +108,32 @@ class NumpySampler:
         return total
 
 
-Sampler = NumpySampler | TorchSampler
+class RandomSampler:
+    """Draws uniformly among the legal actions. An unbounded number is drawn from a normal."""
+
+    state_size = 0
+
+    def __init__(self, codec: SpaceCodec) -> None:
+        self.codec, self._rng = codec, np.random.default_rng()
+
+    def seed(self, seed: int) -> None:
+        self._rng = np.random.default_rng(seed)
+
+    def act(
+        self, observations: Observations, masks: Array | None, states: Array, *, deterministic: bool
+    ) -> tuple[Array, Array]:
+        actions, count, rng = self.codec.actions, len(observations[0]), self._rng
+        draws = rng.random((count, actions.options)) + (0 if masks is None else masks)
+        parts = np.split(draws, np.cumsum(actions.choices), axis=1)[:-1]
+        columns = [part.argmax(1)[:, None] for part in parts]
+        for leaf in actions.leaves:
+            if isinstance(box := leaf.space, spaces.Box):
+                shape, is_bounded = (count, *box.shape), box.bounded_below & box.bounded_above
+                numbers = np.where(is_bounded, rng.uniform(-1, 1, shape), rng.normal(size=shape))
+                columns.append(numbers.reshape(count, -1))
+        return np.hstack(columns), np.zeros(count)
 
 
 def make_sampler(agent: ActorCritic) -> Sampler:
     """Return the fastest sampler that supports this network."""
-    return NumpySampler(agent) if NumpySampler.supports(agent) else TorchSampler(agent)
+    return NumpySampler(agent) if suits_numpy(agent) else TorchSampler(agent)

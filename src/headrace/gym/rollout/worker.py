@@ -4,7 +4,9 @@ import math
 import time
 from collections.abc import Generator, Sequence
 from dataclasses import replace
+from typing import Any, Literal
 
+import cloudpickle
 import numpy as np
 import torch
 
@@ -13,34 +15,52 @@ from headrace.config import Config
 from headrace.core import clock
 from headrace.core.schedule import Outcome
 from headrace.core.types import Group, Task
+from headrace.errors import InputError
+from headrace.gym.env_calls import EnvCall
 from headrace.gym.envs.factory import CheckedEnv
-from headrace.gym.envs.vector import make_envs
+from headrace.gym.envs.self_play import Sampler
+from headrace.gym.episodes import as_record
 from headrace.gym.models.actor_critic import ActorCritic, ModelSpec
-from headrace.gym.rollout.runner import EnvRunner
-from headrace.gym.rollout.sampler import make_sampler
+from headrace.gym.models.numpy_mlp import one_blas_thread
+from headrace.gym.ppo.past_versions import OPPONENT
+from headrace.gym.rollout.randomness import GlobalGenerators, seed_globals
+from headrace.gym.rollout.runner import EnvRunner, make_envs
+from headrace.gym.rollout.sampler import RandomSampler, make_sampler
+from headrace.gym.rollout.video import VideoRecorder
+from headrace.gym.saved import SavedPolicy
 from headrace.gym.types import FragmentTask
 from headrace.runtime.devices import pick_device
 from headrace.runtime.weights import Weights, fingerprint, not_taken
+from headrace.sandbox.user_code import as_input_error
 from headrace.telemetry.events import Span
 from headrace.watchdog import heartbeat
 from headrace.watchdog.state import Deadline
 
 _SLICE_S = 0.005  # the length of one `advance`, for which calls from the driver have to wait
+_Purpose = Literal["training", "evaluation", "video"]
 
 
 class GymRollout:
     """Collects fragments for training and plays episodes for evaluation, one task at a time.
 
     It implements the `RolloutWorker` protocol. Each task is a generator that `advance` resumes.
+    `opponent` is the checkpoint in `eval.opponent`, and `calls` are those of `call_envs` so far.
     """
 
     dtype = torch.float32
 
-    def __init__(self, env: CheckedEnv, spec: ModelSpec, config: Config) -> None:
+    def __init__(
+        self,
+        env: CheckedEnv,
+        spec: ModelSpec,
+        config: Config,
+        opponent: SavedPolicy | None = None,
+        calls: Sequence[EnvCall] = (),
+    ) -> None:
         assert config.gym
         rollout = config.rollout
         self.notes: list[str] = []
-        self.agent = ActorCritic(spec, pick_device(rollout.gpus_per_worker, "rollout"))
+        self.agent = ActorCritic(spec, device := pick_device(rollout.gpus_per_worker, "rollout"))
         self.max_threads = self.agent.max_threads
         self._env, self._gym, self._evaluation = env, config.gym, config.eval
         self._fragment_steps = math.ceil(config.gym.batch_size / max(rollout.workers, 1))
@@ -49,9 +69,20 @@ class GymRollout:
         self._version = 0
         self._task_seconds = 0.0
         self._sampler = make_sampler(self.agent)
+        self._synced = self.agent.synced_tensors()
+        self._training_opponents = [self._sampler]
+        if env.is_game and config.gym.past_versions:
+            past = ActorCritic(spec, device)
+            self._training_opponents.append(make_sampler(past))
+            self._synced |= {OPPONENT + name: x for name, x in past.synced_tensors().items()}
+        self._eval_opponent: Sampler = RandomSampler(env.codec)
+        if config.eval.opponent != "random":
+            self._eval_opponent = make_sampler(opponent.agent(device) if opponent else self.agent)
+        self._earlier_calls = list(calls)
         # Evaluation has its own environments, so that it cuts no training episode short.
-        self._runners: dict[str, EnvRunner] = {}
-        self._jobs: dict[int, Generator[None, None, Group]] = {}
+        self._runners: dict[_Purpose, EnvRunner] = {}
+        self._generators = {"training": GlobalGenerators(), "evaluation": GlobalGenerators()}
+        self._jobs: dict[int, tuple[Generator[None, None, Group], GlobalGenerators]] = {}
 
     @property
     def busy(self) -> bool:
@@ -59,7 +90,8 @@ class GymRollout:
 
     def submit(self, tasks: dict[int, Task]) -> None:
         for group_id, task in tasks.items():
-            self._jobs[group_id] = self._run_task(group_id, task.payload)
+            generators = self._generators["evaluation" if task.payload.episodes else "training"]
+            self._jobs[group_id] = self._run_task(group_id, task.payload), generators
 
     def cancel(self, ids: Sequence[int]) -> None:
         for group_id in ids:
@@ -67,10 +99,9 @@ class GymRollout:
 
     @torch.no_grad()
     def load_weights(self, weights: Weights) -> None:
-        state = self.agent.synced_tensors()
         for name, tensor in weights.tensors or ():
-            state[name].copy_(tensor)
-        for name, tensor in state.items():
+            self._synced[name].copy_(tensor)
+        for name, tensor in self._synced.items():
             if fingerprint(tensor, weights.dtype) != weights.fingerprint.get(name):
                 raise not_taken(weights, f"its {name} differ from the learner's")
         self._version = weights.version
@@ -78,9 +109,9 @@ class GymRollout:
     def advance(self) -> list[Group]:
         if not self._jobs:
             return []
-        group_id, job = next(iter(self._jobs.items()))
+        group_id, (job, generators) = next(iter(self._jobs.items()))
         began = clock.now()
-        with heartbeat.deadline(self._deadline):
+        with heartbeat.deadline(self._deadline), generators.in_use(), one_blas_thread():
             try:
                 while clock.now() < began + _SLICE_S:
                     next(job)
@@ -90,6 +121,23 @@ class GymRollout:
                 return [replace(finished.value, cost=Cost(own=seconds, latency=seconds))]
         self._task_seconds += clock.now() - began
         return []
+
+    def call_envs(
+        self, call: EnvCall, seed: int, is_remote: bool
+    ) -> list[Any] | bytes | InputError:
+        """Call the training environments, which are created from `seed` if there are none yet.
+
+        The user's error is returned, since raising it would end the worker. So would a result
+        that Ray could not pickle, which is therefore pickled here.
+        """
+        with heartbeat.deadline(self._deadline), self._generators["training"].in_use():
+            envs = self._runner("training", seed).envs
+            try:
+                with as_input_error(f"call_envs({call.name!r}) failed"):
+                    results = envs.call(*call)
+                    return bytes(cloudpickle.dumps(results)) if is_remote else results
+            except InputError as error:
+                return error
 
     def pop_wait_times(self) -> dict[str, float]:
         seconds = 0.0
@@ -111,34 +159,54 @@ class GymRollout:
     def _run_task(self, group_id: int, task: FragmentTask) -> Generator[None, None, Group]:
         began, oldest_version, gym = time.time(), self._version, self._gym
         # The seeds are small enough for environments that pass them to a 32-bit generator.
-        env_seed, action_seed = np.random.default_rng(task.seed).integers(1 << 30, size=2).tolist()
-        self._sampler.seed(action_seed)
-        fragment = None
+        env_seed, *seeds = np.random.default_rng(task.seed).integers(1 << 30, size=4).tolist()
+        for sampler, seed in zip(
+            [*self._training_opponents, self._eval_opponent], seeds, strict=False
+        ):
+            sampler.seed(seed)
+        fragment = recorder = None
         if task.episodes:
-            runner = self._runner("evaluation", min(task.episodes, gym.envs_per_worker))
+            runner = self._runner(
+                "video" if task.is_video else "evaluation", env_seed, task.episodes
+            )
+            recorder = VideoRecorder() if task.is_video else None
+            runner.envs.on_frame = recorder.add if recorder else None
+            seed_globals(env_seed)
             yield from runner.evaluate(task.episodes, env_seed, self._evaluation)
         else:
-            is_new = "training" not in self._runners
-            runner = self._runner("training", gym.envs_per_worker)
+            runner = self._runner("training", env_seed)
             complete = gym.batch_mode == "complete_episodes"
-            if is_new or complete:
-                runner.reset(env_seed if is_new else None)
+            if not runner.has_begun:
+                runner.reset(env_seed)
+            elif complete:
+                runner.reset()
             fragment = yield from runner.collect(self._fragment_steps, gym.gamma, complete)
         episodes = runner.pop_episodes()
-        lengths = [length for _, length in episodes]
         return Group(
             id=group_id,
             outcome=Outcome.GRADIENT,
             oldest_version=oldest_version,
-            rewards=[total for total, _ in episodes],
+            rewards=[episode.total for episode in episodes],
             payload=fragment,
-            record={"env_steps": len(fragment.rewards) if fragment else 0, "lengths": lengths},
+            record={"env_steps": len(fragment.rewards) if fragment else 0, **as_record(episodes)},
             spans=[Span("generate", began, time.time() - began)],
+            video=recorder.encoded() if recorder else None,
         )
 
-    def _runner(self, purpose: str, count: int) -> EnvRunner:
-        """Return the runner for training or for evaluation, which is created on first use."""
-        if purpose not in self._runners:
-            env = (purpose == "evaluation" and self._env.for_evaluation) or self._env
-            self._runners[purpose] = EnvRunner(make_envs(env, count), self._sampler)
+    def _runner(self, purpose: _Purpose, seed: int, most: float = math.inf) -> EnvRunner:
+        """Return the runner for this purpose, which is created on first use."""
+        if purpose in self._runners:
+            return self._runners[purpose]
+        env, is_training = self._env, purpose == "training"
+        factory = {"evaluation": env.for_evaluation, "video": env.for_video}.get(purpose)
+        opponents = self._training_opponents if is_training else [self._eval_opponent]
+        seed_globals(seed)
+        envs = make_envs(env.made_by(factory), int(min(self._gym.envs_per_worker, most)), opponents)
+        self._runners[purpose] = EnvRunner(envs, self._sampler)
+        for call in self._earlier_calls if is_training else ():
+            try:
+                with as_input_error(f"call_envs({call.name!r}) failed on new environments"):
+                    envs.call(*call)
+            except InputError as error:
+                heartbeat.notify(str(error))
         return self._runners[purpose]
