@@ -37,7 +37,7 @@ from headrace.gym.saved import (
     revision_of,
 )
 from headrace.gym.types import FragmentTask
-from headrace.runtime.roles import RoleSpec, with_factories
+from headrace.runtime.roles import ROLLOUT, RoleSpec, with_factories
 from headrace.sandbox.user_code import as_input_error, deserialize
 from headrace.telemetry.trackers import Example
 
@@ -100,7 +100,8 @@ class GymWorkload:
 
     def roles(self) -> list[RoleSpec]:
         rollout, learner = self.rollout_factory(), self.learner_factory()
-        return with_factories(self._config, rollout=rollout, learner=learner)
+        roles = with_factories(self._config, rollout=rollout, learner=learner)
+        return [replace(role, has_short_steps=role.name == ROLLOUT) for role in roles]
 
     def sizes(self) -> ResourceEstimate:
         """Estimate the memory, most of which holds observations and not networks."""

@@ -22,6 +22,8 @@ from headrace.runtime.placement import actor_options, local_gpus
 from headrace.runtime.roles import EVAL, LEARNER, ROLLOUT, TEACHER, RoleSpec
 from headrace.runtime.worker import Deaths, LocalWorker, Worker, WorkerSpec
 
+_AT_EVERY_STEP = TimedRollout.load_weights.__name__, TimedRollout.submit.__name__
+
 
 class WorkerLauncher:
     """Creates the workers of a workload's roles. `stack` stops them."""
@@ -90,7 +92,8 @@ class WorkerLauncher:
         working = deadlines.training if role.name == LEARNER else deadlines.generating
         working = deadlines.scoring if role.name == TEACHER else working
         make = self._host(role, name)
-        return WorkerSpec(name, make, deadlines.starting, working, deadlines.by_method)
+        frequent = _AT_EVERY_STEP if role.has_short_steps else ()
+        return WorkerSpec(name, make, deadlines.starting, working, deadlines.by_method, frequent)
 
     def _host(self, role: RoleSpec, name: str) -> Callable[[], RoleHost[Any]]:
         assert role.factory is not None

@@ -30,6 +30,7 @@ from headrace.log import ignoring
 from headrace.posix import prefer_huge_pages
 from headrace.runtime.cpus import compute_cores
 from headrace.runtime.gpus import own_uuids
+from headrace.runtime.local_socket import SocketAddress, listen
 from headrace.runtime.parcel import Parcel
 from headrace.runtime.preload import gc_paused, import_ahead
 from headrace.runtime.worker import NodeCores, WorkerError, role_error
@@ -50,6 +51,7 @@ class WorkerInfo:
     node_id: str
     watchdog_dir: str
     gpus: tuple[str, ...]
+    socket: SocketAddress | None = None
 
 
 class RoleError(Exception):
@@ -67,6 +69,42 @@ class _Call(NamedTuple):
     result: Future[Any]
 
 
+class _Finished:
+    """What the role has finished, until the driver drains it. Any thread may use this."""
+
+    def __init__(self) -> None:
+        self._items: list[Any] = []
+        self._lock, self._is_closed = threading.Lock(), False
+        self._waiting: Future[None] | None = None
+
+    def put(self, items: list[Any]) -> None:
+        with self._lock:
+            self._items += items
+            waiting, self._waiting = self._waiting, None
+        if waiting:
+            waiting.set_result(None)
+
+    def close(self) -> None:
+        """Have every `ready` end at once, since the role has failed."""
+        self._is_closed = True
+        self.put([])
+
+    def ready(self) -> Future[None]:
+        """Return a future that ends once there is something to take. It replaces an earlier one."""
+        ready: Future[None] = Future()
+        with self._lock:
+            if self._items or self._is_closed:
+                ready.set_result(None)
+            else:
+                self._waiting = ready
+        return ready
+
+    def take(self) -> list[Any]:
+        with self._lock:
+            items, self._items = self._items, []
+        return items
+
+
 class WorkerActor:
     """The class of every Headrace actor. `RemoteWorker` is the driver's handle on one."""
 
@@ -80,10 +118,17 @@ class WorkerActor:
         self._calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
         self._early: list[_Call] = []
         self._next_number = 0
-        self._finished: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
+        self._ordering = threading.Lock()
+        self._finished = _Finished()
 
     async def open(
-        self, name: str, log: Path, starting: Deadline, working: Deadline, gpus: float
+        self,
+        name: str,
+        log: Path,
+        starting: Deadline,
+        working: Deadline,
+        gpus: float,
+        listens: bool,
     ) -> WorkerInfo:
         """Become the actor of the worker `name`, under a watchdog."""
         self._name, self._starting, self._working = name, starting, working
@@ -98,6 +143,7 @@ class WorkerActor:
             node_id=ray.get_runtime_context().get_node_id(),
             watchdog_dir=str(self._process.directory.folder),
             gpus=own_uuids(gpus),
+            socket=listen(self._answer) if listens else None,
         )
 
     async def start(
@@ -105,15 +151,12 @@ class WorkerActor:
     ) -> None:
         """Create the role. The last argument delays that until the driver can explain a death."""
         create = functools.partial(self._create, pickled_factory, env_vars, code)
-        await self._enqueue(_Call(0, create, self._starting, Future()))
+        await asyncio.wrap_future(self._enqueue(_Call(0, create, self._starting, Future())))
 
     async def call(
         self, number: int, method: str, args: Any, kwargs: dict[str, Any], deadline: Deadline
     ) -> Any:
-        def run() -> Any:
-            return getattr(self._role, method)(*args, **kwargs)
-
-        return await self._enqueue(_Call(number, run, deadline, Future()))
+        return await asyncio.wrap_future(self._call(number, method, args, kwargs, deadline))
 
     async def call_concurrent(self, method: str, *args: Any) -> Any:
         """Run a method on another thread, without waiting for the role's own."""
@@ -126,15 +169,10 @@ class WorkerActor:
             raise self._failed from None
 
     async def drain(self) -> Parcel:
-        try:
-            items = await asyncio.to_thread(self._finished.get, timeout=_DRAIN_WAIT_S)
-        except queue.Empty:
-            items = []
-        while not self._finished.empty():
-            items += self._finished.get()
+        await asyncio.wait([asyncio.wrap_future(self._finished.ready())], timeout=_DRAIN_WAIT_S)
         if self._failed:
             raise self._failed
-        return Parcel.of(items)
+        return Parcel.of(self._finished.take())
 
     async def status(self) -> WorkerStatus:
         if self._failed:
@@ -144,16 +182,40 @@ class WorkerActor:
     async def shutdown(self) -> None:
         self._process.close()
 
-    async def _enqueue(self, call: _Call) -> Any:
+    def _answer(self, request: tuple[Any, ...] | None) -> Future[Any]:
+        """Answer a request from the socket: the arguments of `call`, or None for `drain`."""
+        if request:
+            return self._call(*request)
+        drained: Future[Any] = Future()
+
+        def hand_over(_: object) -> None:
+            if self._failed:
+                drained.set_exception(self._failed)
+            else:
+                drained.set_result(self._finished.take())
+
+        self._finished.ready().add_done_callback(hand_over)
+        return drained
+
+    def _call(
+        self, number: int, method: str, args: Any, kwargs: dict[str, Any], deadline: Deadline
+    ) -> Future[Any]:
+        def run() -> Any:
+            return getattr(self._role, method)(*args, **kwargs)
+
+        return self._enqueue(_Call(number, run, deadline, Future()))
+
+    def _enqueue(self, call: _Call) -> Future[Any]:
         """Restore the order of the calls, which Ray does not keep for an asynchronous actor.
 
         A number comes twice if the driver was interrupted just after it sent a call.
         """
-        bisect.insort(self._early, call, key=lambda early: early.number)
-        while self._early and self._early[0].number <= self._next_number:
-            self._next_number = max(self._next_number, self._early[0].number + 1)
-            self._calls.put(self._early.pop(0))
-        return await asyncio.wrap_future(call.result)
+        with self._ordering:
+            bisect.insort(self._early, call, key=lambda early: early.number)
+            while self._early and self._early[0].number <= self._next_number:
+                self._next_number = max(self._next_number, self._early[0].number + 1)
+                self._calls.put(self._early.pop(0))
+        return call.result
 
     def _create(self, pickled_factory: bytes, env_vars: dict[str, str], code: CodeBundle) -> None:
         self._preloading.join()
@@ -203,7 +265,7 @@ class WorkerActor:
                 self._failed = error
             except BaseException as error:  # sys.exit would end this thread alone, and silently
                 self._failed = RoleError(self._explain(error, call.deadline), _pickled(error))
-            self._finished.put([])  # wakes a waiting `drain`
+            self._finished.close()
         call.result.set_exception(self._failed)
         return False
 

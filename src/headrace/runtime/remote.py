@@ -30,6 +30,7 @@ from headrace.runtime.actor import RoleError, WorkerInfo
 from headrace.runtime.fit import amounts
 from headrace.runtime.gpus import GpuAssignment
 from headrace.runtime.liveness import RayLiveness
+from headrace.runtime.local_socket import SocketClient
 from headrace.runtime.parcel import Parcel
 from headrace.runtime.placement import ActorOptions, describe, node_resources
 from headrace.runtime.preload import new_actor
@@ -84,8 +85,12 @@ class RemoteWorker(Generic[R]):
         self._statuses: list[WorkerStatus] = []
         self._status_request: tuple[Future[WorkerStatus], float] | None = None
         self._actor = actor or new_actor(options)
-        info = self._actor.open.remote(spec.name, log, spec.starting, spec.working, options.gpus)
+        info = self._actor.open.remote(
+            spec.name, log, spec.starting, spec.working, options.gpus, bool(spec.frequent)
+        )
         self._placed: Future[WorkerInfo] = self._track(info)
+        self._socket: SocketClient | None = None
+        self._placed.add_done_callback(self._connect)
         # The variables go as an argument since they may hold a token, and Ray shows a runtime_env.
         arguments = cloudpickle.dumps(spec.make), dict(env_vars), code
         self.started: Future[None] = self._track(self._actor.start.remote(*arguments, info))
@@ -129,7 +134,8 @@ class RemoteWorker(Generic[R]):
         return functools.partial(_call_concurrent, self._actor, method.__name__)
 
     def drain(self) -> Future[list[Any]]:
-        return self._track(self._actor.drain.remote())
+        direct = self._socket.request(None) if self._socket else None
+        return self._follow(direct or self._actor.drain.remote().future())
 
     def status(self) -> WorkerStatus | None:
         if (info := self._info) is None:
@@ -195,9 +201,23 @@ class RemoteWorker(Generic[R]):
             if method not in self._methods:  # named, so that Ray's own tools show the method
                 self._methods[method] = self._actor.call.options(name=f"{self.name}.{method}")
             call = self._next_number, method, args, kwargs, self._spec.deadline_of(method)
-            reference = self._methods[method].remote(*call)
+            direct = (
+                self._socket.request(call)
+                if self._socket and method in self._spec.frequent
+                else None
+            )
+            sent = direct or self._methods[method].remote(*call).future()
             self._next_number += 1  # only now: the actor would wait for ever for an unsent call
-        return self._track(reference)
+        return self._follow(sent)
+
+    def _connect(self, _: object) -> None:
+        if (info := self._info) and info.socket:
+            self._socket = SocketClient(info.socket, self._ask_for_error)
+
+    def _ask_for_error(self) -> None:
+        """Any call through Ray fails with the actor's error, and then so do those on the socket."""
+        if not self._closed:
+            self._track(self._actor.drain.remote())
 
     def _ask_node(self, info: WorkerInfo) -> None:
         """Read the status from the node, as code that holds the GIL keeps the actor silent."""

@@ -24,6 +24,8 @@ class RoleSpec:
     """Whether the role takes turns on one GPU with the other colocated role."""
     factory: Callable[..., Any] | None = None
     """Creates a worker in its own process, so it must be picklable. Unset during preflight."""
+    has_short_steps: bool = False
+    """Whether a step may take only milliseconds, so that the cost of a call through Ray matters."""
 
     @property
     def workers(self) -> list[str]:

@@ -6,7 +6,7 @@ puts itself on the queue of deaths, once.
 
 import functools
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,6 +52,8 @@ class WorkerSpec(Generic[R]):
     working: Deadline
     """The deadline of every method that `deadlines` does not list."""
     deadlines: Mapping[str, Deadline] = field(default_factory=dict)
+    frequent: Collection[str] = ()
+    """The methods that, with `drain`, go through a socket if the actor is on the driver's node."""
 
     def deadline_of(self, method: str) -> Deadline:
         return self.deadlines.get(method, self.working)

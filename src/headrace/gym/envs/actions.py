@@ -35,7 +35,7 @@ class ActionLeaf:
             values = values if space.dtype.kind == "f" else values.round()  # type: ignore[union-attr]
             values = np.minimum(np.maximum(values, space.low), space.high)
         else:
-            values = values + self.offset
+            values = values.astype(np.int64, copy=False) + self.offset
         return values.astype(space.dtype, copy=False)
 
 
@@ -72,10 +72,13 @@ class ActionCodec:
         self.outputs = self.options + self.continuous
         """The number of logits and means that the network must output."""
         self.is_nested = isinstance(space, spaces.Dict | spaces.Tuple)
+        self._is_plain_index = space == spaces.Discrete(max(self.options, 1))
         self._starts = np.cumsum([0, *self.choices[:-1]])
 
     def to_env(self, actions: Array) -> Any:
         """Convert sampled actions to a batch, as a vector environment takes it."""
+        if self._is_plain_index:
+            return actions.astype(np.int64).ravel()
         if not self.is_nested:
             return self.leaves[0].to_env(actions)
         return nest(self.space, (leaf.to_env(actions) for leaf in self.leaves))

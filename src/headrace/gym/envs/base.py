@@ -10,8 +10,6 @@ from headrace.gym.envs.codec import Observations, SpaceCodec
 from headrace.gym.envs.infos import Numbers
 from headrace.gym.envs.spaces import Array
 
-_LARGEST_REWARD = np.float64(1e15)  # its square, in the value loss, still fits in float32
-
 
 class VectorStep(NamedTuple):
     """The result of one step of all the environments. Each array has an entry for each of them."""
@@ -62,11 +60,6 @@ class Envs(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
-
-def as_float32(rewards: Array) -> Array:
-    """A reward that does not fit becomes NaN, for the runner to report. Infinity would warn."""
-    return np.where(np.abs(rewards) <= _LARGEST_REWARD, rewards, np.nan).astype(np.float32)
 
 
 def as_number(reward: Any) -> float:

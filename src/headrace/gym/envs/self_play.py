@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from headrace.diagnose.failure import Failure, RunError
-from headrace.gym.envs.base import Envs, VectorStep, as_float32, called
+from headrace.gym.envs.base import Envs, VectorStep, called
 from headrace.gym.envs.codec import Observations, SpaceCodec
 from headrace.gym.envs.factory import read_mask
 from headrace.gym.envs.games import AgentView, Game, as_game
@@ -104,7 +104,7 @@ class GameEnvs(Envs):
                 self._begin(index, None)
         self._play_opponents(list(ended))
         self._gather()
-        return VectorStep(valid, as_float32(rewards), terminated, truncated, final_obs, ended)
+        return VectorStep(valid, rewards, terminated, truncated, final_obs, ended)
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         envs = [match.game.env for match in self._matches]

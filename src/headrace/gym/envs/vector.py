@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from headrace.gym.envs.base import Envs, VectorStep, as_float32, as_number, called
+from headrace.gym.envs.base import Envs, VectorStep, as_number, called
 from headrace.gym.envs.codec import MASK_KEY, SpaceCodec
 from headrace.gym.envs.factory import Env, mask_method, read_mask
 from headrace.gym.envs.infos import numbers_in, row_of
@@ -67,8 +67,7 @@ class SerialEnvs(Envs):
                 observation, info = env.reset()
             self._store(index, observation, info)
         self._gather()
-        as_array = as_float32(np.array(rewards))
-        return VectorStep(active, as_array, terminated, truncated, final_obs, ended)
+        return VectorStep(active, np.array(rewards), terminated, truncated, final_obs, ended)
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return [called(env.get_wrapper_attr(name), args, kwargs) for env in self._envs]
@@ -124,7 +123,7 @@ class VectorEnvs(Envs):
             self.on_frame(self._env)
         self._store(observations, info)
         valid, is_over = self.live & active, terminated | truncated
-        rewards = np.where(valid, as_float32(rewards), np.float32(0))
+        rewards = np.where(valid, rewards, 0)
         if not (over := is_over.nonzero()[0].tolist()):
             self.live = self._all
             return VectorStep(valid, rewards, self._none, self._none, {}, {})

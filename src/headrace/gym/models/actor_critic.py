@@ -1,5 +1,6 @@
 """The model that both the rollout workers and the learner hold."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -113,6 +114,11 @@ class ActorCritic(nn.Module):
         else:
             outputs = self.network.policy_outputs(inputs)
         return self.head.forward(outputs, None if masks is None else self.tensor(masks))
+
+
+def checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
+    """Return the fingerprints of synced tensors, which are copied without any rounding."""
+    return {name: zlib.crc32(x.cpu().numpy().tobytes()) for name, x in tensors.items()}
 
 
 def _network(spec: ModelSpec) -> BuiltInNetwork | CustomNetwork:

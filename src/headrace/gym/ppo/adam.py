@@ -1,5 +1,8 @@
 """AdamW on one flat vector. `torch.optim` takes longer to import than CartPole takes to learn."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -18,23 +21,39 @@ class FlatAdam:
         self.steps = 0
         self.gradient, self._m, self._v, decay = (torch.zeros_like(flat) for _ in range(4))
         self._flat, self._parameters = flat, dict(module.named_parameters())
-        self._decay = decay if weight_decay else None
+        self._has_decay = weight_decay > 0
+        vectors = self.gradient, flat, self._m, self._v, decay
+        # On a CPU, NumPy takes less time over each operation.
+        self._arrays: list[Any] = [x.numpy() if x.is_cpu else x for x in vectors]
         gradients, decays = self._by_name(self.gradient), self._by_name(decay)
         for name, parameter in self._parameters.items():
             if parameter.requires_grad:
                 parameter.grad = gradients[name].view_as(parameter)
                 decays[name].fill_(weight_decay if parameter.dim() > 1 else 0)
 
-    def step(self, lr: float) -> None:
+    def gradient_norm(self) -> float:
+        gradient = self._arrays[0]
+        return math.sqrt(gradient.dot(gradient))
+
+    def step(self, lr: float, gradient_scale: float = 1) -> None:
+        """The operators here are those that NumPy and torch share, and they work in place."""
         self.steps += 1
-        if self._decay is not None:
-            self._flat.addcmul_(self._flat, self._decay, value=-lr)
-        self._m.lerp_(self.gradient, 1 - _BETAS[0])
-        self._v.lerp_(self.gradient * self.gradient, 1 - _BETAS[1])
+        gradient, flat, m, v, decay = self._arrays
+        if self._has_decay:
+            flat -= lr * decay * flat
+        m *= _BETAS[0]
+        m += gradient * (gradient_scale * (1 - _BETAS[0]))
+        change = gradient * (gradient_scale * math.sqrt(1 - _BETAS[1]))
+        change *= change
+        v *= _BETAS[1]
+        v += change
         # The bias corrections are folded into two scalars, which saves two passes over the vector.
         correction1, correction2 = (1 - beta**self.steps for beta in _BETAS)
-        denominator = self._v.sqrt().add_(_EPSILON * correction2**0.5)
-        self._flat.addcdiv_(self._m, denominator, value=-lr * correction2**0.5 / correction1)
+        denominator = v**0.5
+        denominator += _EPSILON * correction2**0.5
+        change = m / denominator
+        change *= lr * correction2**0.5 / correction1
+        flat -= change
 
     def vectors(self) -> tuple[Tensor, ...]:
         """Return all the tensors that `step` changes."""

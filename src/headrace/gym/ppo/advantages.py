@@ -45,12 +45,18 @@ def gae(
     v_next[fragment.bootstrap] = final_values
     advantage[:-1] = r[:-1] - v[:-1] + gamma * v_next
     c = np.float32(gamma * lam) * continues * rho[1:]
-    if caps_traces and c.max() > 1:
+    if caps_traces and _largest_product(c) > MAX_TRACE_WEIGHT:
         _cap_products(c)
     for now, weight, later in zip(advantage[-2::-1], c[::-1], advantage[:0:-1], strict=True):
         now += weight * later
     advantages = advantage[:-1][fragment.valid]
     return advantages, values + ratios * advantages
+
+
+def _largest_product(c: Array) -> float:
+    """Bound the products of consecutive weights, in far less time than capping them takes."""
+    logs = np.log(np.maximum(c, 1e-3)).cumsum(0)
+    return float(np.exp(min((logs - np.minimum.accumulate(np.minimum(logs, 0))).max(), 1)))
 
 
 def _cap_products(c: Array) -> None:

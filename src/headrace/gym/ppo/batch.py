@@ -25,6 +25,15 @@ _MAX_IMPORTANCE_WEIGHT = 2.0  # so that one stale action cannot outweigh a minib
 _MAX_CHUNK_ELEMENTS = 1 << 22  # so that a forward pass over images fits in memory
 
 
+class Evaluation(NamedTuple):
+    """What the current weights make of a batch's actions, and of its observations."""
+
+    logprobs: Array
+    entropy: float
+    values: Array
+    """Those of the transitions, and then those of the final observations."""
+
+
 class Batch(NamedTuple):
     """PPO's training data. Every tensor has one row for each transition."""
 
@@ -82,7 +91,7 @@ def make_batch(
     process_group: ProcessGroup = SINGLE,
     *,
     caps_traces: bool = True,
-    numpy_forward: Callable[[Array], tuple[Array, Array]] | None = None,
+    numpy_evaluate: Callable[[Array, Array | None, Array], Evaluation] | None = None,
 ) -> tuple[Batch, Metrics]:
     """Evaluate the fragments under the current weights, and estimate their advantages.
 
@@ -92,32 +101,31 @@ def make_batch(
     def column(name: str) -> Array:
         return np.concatenate([getattr(fragment, name) for fragment in fragments])
 
-    rewards, actions = column("rewards"), agent.tensor(column("actions"))
-    masks = agent.tensor(column("masks")) if agent.codec.mask_source else None
+    rewards, actions = column("rewards"), column("actions")
+    masks = column("masks") if agent.codec.mask_source else None
     count, sequences = len(rewards), None
     observations = [f.observations for f in fragments] + [f.final_obs for f in fragments]
     inputs = agent.encode(concatenate(observations))
-    if numpy_forward:
-        rows, values = numpy_forward(inputs[0].numpy())
-        outputs = agent.tensor(rows)
+    legal, taken = None if masks is None else agent.tensor(masks), agent.tensor(actions)
+    if numpy_evaluate:
+        logprobs, entropy, values = numpy_evaluate(inputs[0].numpy(), masks, actions)
     else:
         results, sequences = _forward(agent, inputs, fragments, gym, process_group)
-        outputs, values = results[:, :-1], results[:, -1].cpu().numpy()
-    pi = agent.head.forward(outputs[:count], masks)
-    logprobs = pi.log_prob(actions)
-    log_ratios = logprobs.cpu().numpy() - column("logprobs")
+        pi = agent.head.forward(results[:count, :-1], legal)
+        logprobs, entropy = pi.log_prob(taken).cpu().numpy(), pi.entropy().mean().item()
+        values = results[:, -1].cpu().numpy()
+    log_ratios = logprobs - column("logprobs")
     ratios = np.minimum(np.exp(log_ratios), _MAX_IMPORTANCE_WEIGHT)
     if gym.normalize_rewards:
         return_stats.update(agent.tensor(column("discounted_returns")))
         rewards = (rewards / float(return_stats.std)).clip(-CLIP, CLIP)
 
-    estimates, start, start_of_finals = [], 0, count
-    for fragment in fragments:
-        own = slice(start, start := start + len(fragment.rewards))
-        finals = slice(
-            start_of_finals, start_of_finals := start_of_finals + len(fragment.final_obs[0])
-        )
-        columns = rewards[own], values[own], values[finals], ratios[own]
+    estimates = []
+    starts = np.cumsum([0, *(len(fragment.rewards) for fragment in fragments)])
+    finals = np.cumsum([count, *(len(fragment.final_obs[0]) for fragment in fragments)])
+    for index, fragment in enumerate(fragments):
+        own, final = slice(*starts[index : index + 2]), slice(*finals[index : index + 2])
+        columns = rewards[own], values[own], values[final], ratios[own]
         estimates.append(
             gae(fragment, *columns, gym.gamma, gym.gae_lambda, caps_traces=caps_traces)
         )
@@ -125,17 +133,15 @@ def make_batch(
     if gym.normalize_advantages and count > 1:
         advantages = (advantages - advantages.mean()) / (advantages.std(ddof=1) + 1e-8)
     metrics = {
-        "policy/entropy": pi.entropy().mean().item(),
+        "policy/entropy": entropy,
         "policy/logprob_gap": float(np.abs(log_ratios).mean()),
         "policy/explained_variance": float(1 - (targets - values[:count]).var() / targets.var()),
     }
     inputs = [tensor[:count] for tensor in inputs]
     if not gym.normalize_observations and any(x.kind == "vector" for x in agent.codec.leaves):
         metrics["policy/observation_rms"] = _largest_rms(fragments[0], agent)
-    weighted = agent.tensor(advantages * ratios)
-    return Batch(
-        inputs, masks, actions, logprobs, weighted, agent.tensor(targets), sequences
-    ), metrics
+    rest = map(agent.tensor, (logprobs, advantages * ratios, targets))
+    return Batch._make([inputs, legal, taken, *rest, sequences]), metrics
 
 
 def _forward(

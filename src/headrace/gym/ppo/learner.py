@@ -31,7 +31,7 @@ from headrace.core.types import Group, TrainResult
 from headrace.diagnose.failure import RunError
 from headrace.gym.envs.codec import concatenate
 from headrace.gym.envs.spaces import Array
-from headrace.gym.models.actor_critic import ActorCritic, ModelSpec
+from headrace.gym.models.actor_critic import ActorCritic, ModelSpec, checksums
 from headrace.gym.models.normalise import RunningMeanStd
 from headrace.gym.models.numpy_mlp import one_blas_thread, suits_numpy
 from headrace.gym.ppo.adam import FlatAdam
@@ -45,7 +45,7 @@ from headrace.gym.types import Fragment
 from headrace.runtime.devices import pick_device
 from headrace.runtime.distributed import SINGLE, ProcessGroup
 from headrace.runtime.snapshot import SnapshotMemory
-from headrace.runtime.weights import Weights, fingerprint
+from headrace.runtime.weights import Weights
 from headrace.runtime.worker import SideChannel
 from headrace.watchdog import heartbeat
 
@@ -111,7 +111,7 @@ class PPOLearner:
             self._batch, self._metrics = make_batch(
                 *(self._fragments, self.agent, self._return_stats, self._gym, self._process_group),
                 caps_traces=self._caps_traces,
-                numpy_forward=self._loss.forward if isinstance(self._loss, NumpyLoss) else None,
+                numpy_evaluate=self._loss.evaluate if isinstance(self._loss, NumpyLoss) else None,
             )
 
     def train(self, lr: float) -> TrainResult:
@@ -153,9 +153,8 @@ class PPOLearner:
         """Return the current weights. Every rank has all of them, so only rank 0 sends tensors."""
         state = self.agent.synced_tensors()
         state |= self._past.opponent(self._version) if self._past else {}
-        fingerprints = {name: fingerprint(tensor, dtype) for name, tensor in state.items()}
         tensors = list(state.items()) if self._process_group.rank == 0 else []
-        return Weights(self._version, tensors, dtype, fingerprints)
+        return Weights(self._version, tensors, dtype, checksums(state))
 
     def model_files(self, snapshot: SnapshotMemory | None) -> Iterator[WriteFiles]:
         if self._process_group.rank == 0:
@@ -232,13 +231,11 @@ class PPOLearner:
 
     def _optimizer_step(self, which: Tensor, lr: float) -> float:
         """Clip the gradient of a minibatch, and step. Returns the norm before clipping."""
-        gradient = self._process_group.sum(self._optimizer.gradient)
-        norm = math.sqrt(gradient.dot(gradient))
+        self._process_group.sum(self._optimizer.gradient)
+        norm, limit = self._optimizer.gradient_norm(), self._max_grad_norm
         self.update_began = True
         if self._guard.allows(norm):
-            if 0 < self._max_grad_norm < norm:
-                gradient *= self._max_grad_norm / norm
-            self._optimizer.step(lr)
+            self._optimizer.step(lr, limit / norm if 0 < limit < norm else 1)
         return norm
 
     def _approx_kl(self, log_ratio: Array) -> tuple[float, float]:
@@ -253,6 +250,8 @@ class PPOLearner:
         return kl / count, clipped / count
 
     def _summed(self, numbers: list[float]) -> list[float]:
+        if self._process_group.world_size == 1:
+            return numbers
         return self._process_group.sum(torch.tensor(numbers, device=self.agent.device)).tolist()
 
     def _running_stats(self) -> dict[str, Tensor]:

@@ -16,7 +16,7 @@ from headrace.gym.envs.spaces import Array
 from headrace.gym.models.actor_critic import ActorCritic
 from headrace.gym.models.distributions import HALF_LOG_2_PI, ILLEGAL
 from headrace.gym.models.numpy_mlp import ACTIVATIONS, linear_layers, view
-from headrace.gym.ppo.batch import Batch
+from headrace.gym.ppo.batch import Batch, Evaluation
 
 _BLOCK = 512  # transitions in one forward pass without a gradient, which then stays in the cache
 
@@ -26,6 +26,16 @@ class _Layer(NamedTuple):
     bias: Array
     weight_grad: Array
     bias_grad: Array
+
+
+class _Policy(NamedTuple):
+    logprobs: Array
+    entropy: float
+    """The mean over the transitions."""
+    d_entropy: Array | None
+    """d entropy / d logits."""
+    d_log_std: Array | None
+    """d logprob / d log_std."""
 
 
 class NumpyLoss:
@@ -46,43 +56,32 @@ class NumpyLoss:
             self._log_std, self._log_std_grad = view(log_std)[:, None], view(log_std.grad)
         self._buffers: dict[tuple[str, int], Array] = {}
 
-    def forward(self, inputs: Array) -> tuple[Array, Array]:
-        """Return the logits and means, with a row for each input, and the values."""
+    def evaluate(self, inputs: Array, masks: Array | None, actions: Array) -> Evaluation:
+        """`inputs` may have further rows, of which only the values are wanted."""
         blocks = [inputs[start : start + _BLOCK].T for start in range(0, len(inputs), _BLOCK)]
         outputs, values = zip(*(self._forward(block)[:2] for block in blocks), strict=True)
-        return np.concatenate(outputs, 1).T, np.concatenate(values, 1)[0]
+        policy = self._policy(np.concatenate(outputs, 1)[:, : len(actions)], masks, actions, True)
+        return Evaluation(policy.logprobs, policy.entropy, np.concatenate(values, 1)[0])
 
     def backward(self, batch: Batch, which: Tensor, share: float) -> tuple[Array, Array]:
         gym, rows, actions = self._gym, which.numpy(), self._actions
         count, weight = len(rows), share / len(rows)
         inputs, taken, proximal, advantages, targets = (
-            tensor.numpy().take(rows, 0).T for tensor in (batch.inputs[0], *batch[2:6])
+            tensor.numpy().take(rows, 0) for tensor in (batch.inputs[0], *batch[2:6])
         )
-        outputs, values, layer_inputs, saved = self._forward(inputs)
-
-        # `outputs` becomes d logprob / d outputs, and then the loss's gradient by the outputs.
-        log_ratio, d_entropy = -proximal, None
-        if actions.choices:
-            logits = outputs[: actions.options]
-            if batch.masks is not None:
-                logits[~batch.masks.numpy().take(rows, 0).T] = ILLEGAL
-            logprob, d_entropy = self._categorical(logits, taken[: len(actions.choices)])
-            log_ratio += logprob
-        if actions.continuous:
-            means, inverse_std = outputs[actions.options :], np.exp(-self._log_std)
-            z = (taken[len(actions.choices) :] - means) * inverse_std
-            np.multiply(z, inverse_std, out=means)
-            z *= z
-            log_ratio -= z.sum(0) / 2 + (self._log_std + HALF_LOG_2_PI).sum()
+        masks = None if batch.masks is None else batch.masks.numpy().take(rows, 0)
+        outputs, values, layer_inputs, saved = self._forward(inputs.T)
+        policy = self._policy(outputs, masks, taken, gym.entropy_coef > 0)
+        log_ratio = policy.logprobs - proximal
         ratio = np.exp(log_ratio)
         unclipped = ratio * advantages
         clipped = np.minimum(np.maximum(ratio, 1 - gym.clip), 1 + gym.clip) * advantages
         d_logprob = unclipped * (unclipped <= clipped) * -weight
         outputs *= d_logprob
-        if d_entropy is not None:
-            outputs[: actions.options] -= gym.entropy_coef * weight * d_entropy
-        if actions.continuous:
-            self._log_std_grad[:] = (z - 1).dot(d_logprob) - gym.entropy_coef * share
+        if policy.d_entropy is not None:
+            outputs[: actions.options] -= gym.entropy_coef * weight * policy.d_entropy
+        if policy.d_log_std is not None:
+            self._log_std_grad[:] = policy.d_log_std.dot(d_logprob) - gym.entropy_coef * share
 
         values -= targets
         terms = np.array([-np.minimum(unclipped, clipped).sum(), values[0].dot(values[0])]) * weight
@@ -125,8 +124,28 @@ class NumpyLoss:
             np.matmul(delta, layer_inputs[index].swapaxes(1, 2), out=layer.weight_grad)
             np.matmul(delta, ones, out=layer.bias_grad)
 
-    def _categorical(self, logits: Array, taken: Array) -> tuple[Array, Array | None]:
-        """Return the logprobs and d entropy / d logits. `logits` becomes d logprob / d logits."""
+    def _policy(
+        self, outputs: Array, masks: Array | None, taken: Array, with_entropy: bool
+    ) -> _Policy:
+        """Evaluate the actions, and replace `outputs` with d logprob / d outputs."""
+        actions, taken = self._actions, taken.T
+        result = _Policy(np.zeros(taken.shape[1], np.float32), 0.0, None, None)
+        if parts := len(actions.choices):
+            logits = outputs[: actions.options]
+            if masks is not None:
+                np.copyto(logits, ILLEGAL, where=~masks.T)
+            result = self._categorical(logits, taken[:parts], with_entropy)
+        if not actions.continuous:
+            return result
+        means, inverse_std = outputs[actions.options :], np.exp(-self._log_std)
+        z = (taken[parts:] - means) * inverse_std
+        np.multiply(z, inverse_std, out=means)
+        z *= z
+        constant = float((self._log_std + HALF_LOG_2_PI).sum())
+        logprobs = result.logprobs - z.sum(0) / 2 - constant
+        return _Policy(logprobs, result.entropy + constant + len(z) / 2, result.d_entropy, z - 1)
+
+    def _categorical(self, logits: Array, taken: Array, with_entropy: bool) -> _Policy:
         count, parts, padded = logits.shape[1], len(taken), self._padded
         if padded is None:
             log_p = logits.reshape(parts, -1, count)
@@ -140,11 +159,12 @@ class NumpyLoss:
         is_taken = taken[:, None] == np.arange(p.shape[1])[:, None]
         real = slice(None) if padded is None else padded.ravel() < len(logits)
         logits[:] = (is_taken - p).reshape(-1, count)[real]
-        logprob = (log_p * is_taken).sum((0, 1))
-        if not self._gym.entropy_coef:
-            return logprob, None
-        d_entropy = p * ((p * log_p).sum(1, keepdims=True) - log_p)
-        return logprob, d_entropy.reshape(-1, count)[real]
+        logprobs = (log_p * is_taken).sum((0, 1))
+        if not with_entropy:
+            return _Policy(logprobs, 0.0, None, None)
+        negative_entropy = (p * log_p).sum(1, keepdims=True)
+        d_entropy = (p * (negative_entropy - log_p)).reshape(-1, count)[real]
+        return _Policy(logprobs, -float(negative_entropy.sum()) / count, d_entropy, None)
 
     def _buffer(self, purpose: str, layer: int, count: int) -> Array:
         size = 2 * self._hidden[layer].weight.shape[1] * count

@@ -17,6 +17,7 @@ from headrace.gym.envs.self_play import OUTCOMES, GameEnvs, Sampler
 from headrace.gym.envs.spaces import Array
 from headrace.gym.envs.vector import SerialEnvs, VectorEnvs
 from headrace.gym.episodes import GymEpisode
+from headrace.gym.rollout.returns import EpisodeTracker, reward_grid
 from headrace.gym.types import Fragment
 
 _MAX_COMPLETE_EPISODE_STEPS = 100_000
@@ -42,59 +43,50 @@ class EnvRunner:
     def __init__(self, envs: Envs, sampler: Sampler) -> None:
         self.envs = envs
         self._sampler = sampler
-        self._finished: list[GymEpisode] = []
+        self._episodes = EpisodeTracker(envs.count)
         self.env_seconds = 0.0
         self.has_begun = False
         self._states = np.zeros((envs.count, sampler.state_size), np.float32)
-        self._returns = np.zeros(envs.count)
-        self._lengths = np.zeros(envs.count, np.int64)
         self._discounted = np.zeros(envs.count, np.float32)
 
     def reset(self, seed: int | None = None) -> None:
         began = clock.now()
         self.envs.reset(seed)
         self.env_seconds += clock.now() - began
-        self._returns[:] = self._lengths[:] = self._discounted[:] = self._states[:] = 0
+        self._episodes.cut_off([], {})
+        self._discounted[:] = self._states[:] = 0
         self.has_begun = True
 
     def pop_episodes(self) -> list[GymEpisode]:
         """Return the episodes that have ended since the last call."""
-        finished, self._finished = self._finished, []
-        return finished
+        return self._episodes.pop_finished()
 
     def collect(self, steps: int, gamma: float, complete: bool) -> Generator[None, None, Fragment]:
         """Collect at least `steps` transitions.
 
         With `complete`, each environment then plays on to the end of its episode.
         """
-        envs, taken = self.envs, 0
-        active = np.ones(envs.count, bool)
-        observations: list[Observations] = []
-        rows: list[tuple[Array, ...]] = []
-        final_obs: dict[tuple[int, int], Observations] = {}  # by (time, environment)
-        masks, first_states = [], self._states.copy()
+        envs, taken, first_states = self.envs, 0, self._states.copy()
+        active, rows = np.ones(envs.count, bool), []
         while active.any() if complete else taken < steps:
-            observations.append(envs.observations)
-            masks.append(envs.masks)
-            actions, logprobs, step = self._step(active, deterministic=False)
-            self._discounted = discounted = gamma * self._discounted + step.rewards
-            if step.ended:
-                self._discounted = discounted.copy()
-                self._discounted[list(step.ended)] = 0
-                final_obs |= {(len(rows), index): obs for index, obs in step.final_obs.items()}
-            rows.append((*step[:4], actions, logprobs, discounted))
-            taken += int(np.count_nonzero(step.valid))
+            rows.append((envs.observations, envs.masks, *self._step(active, deterministic=False)))
+            taken += int(np.count_nonzero((step := rows[-1][-1]).valid))
             if complete and taken >= steps:
                 active = _without(active, step.ended)
-                if self._lengths.max() > _MAX_COMPLETE_EPISODE_STEPS:
-                    fix = "give it a time limit, or set gym.batch_mode=truncate_episodes"
-                    index = int(self._lengths.argmax())
-                    raise self._env_error(index, "does not end its episode", fix)
+                if len(rows) > _MAX_COMPLETE_EPISODE_STEPS:
+                    self._require_short_episodes()
             yield
 
-        valid, rewards, terminated, bootstrap, actions, logprobs, discounted = map(
-            np.array, zip(*rows, strict=True)
-        )
+        observations, masks, actions, logprobs, results = zip(*rows, strict=True)
+        valid = np.array([step.valid for step in results])
+        terminated, bootstrap = np.zeros((2, *valid.shape), bool)
+        final_obs: dict[tuple[int, int], Observations] = {}  # by (time, environment)
+        for time, step in enumerate(results):
+            if step.ended:
+                terminated[time], bootstrap[time] = step.terminated, step.truncated
+                final_obs |= {(time, index): obs for index, obs in step.final_obs.items()}
+        rewards = reward_grid(results)
+        discounted = self._discount(rewards, gamma, valid & ~terminated & ~bootstrap)
         # The end of the fragment cuts short every episode that is still running.
         for index in (valid[-1] & ~terminated[-1] & ~bootstrap[-1]).nonzero()[0].tolist():
             bootstrap[-1, index] = True
@@ -106,8 +98,8 @@ class EnvRunner:
             bootstrap=bootstrap,
             observations=[np.array(leaf)[valid] for leaf in zip(*observations, strict=True)],
             masks=None if envs.masks is None else np.array(masks)[valid],
-            actions=actions[valid],
-            logprobs=logprobs[valid],
+            actions=np.array(actions)[valid],
+            logprobs=np.array(logprobs)[valid],
             rewards=rewards[valid],
             discounted_returns=discounted[valid],
             final_obs=concatenate([empty, *(final_obs[key] for key in sorted(final_obs))]),
@@ -129,7 +121,7 @@ class EnvRunner:
             # A game that is cut off is a draw.
             draw = {name: float(outcome == 0) for name, outcome in OUTCOMES.items()}
             numbers = draw if isinstance(self.envs, GameEnvs) else {}
-            self._end_episodes(dict.fromkeys(active.nonzero()[0].tolist(), numbers))
+            self._episodes.cut_off(active.nonzero()[0].tolist(), numbers)
 
     def _step(self, active: Array, *, deterministic: bool) -> tuple[Array, Array, VectorStep]:
         """Step the environments once. Return the sampled actions, their logprobs and the result."""
@@ -139,23 +131,28 @@ class EnvRunner:
         actions, logprobs = self._sampler.act(
             envs.observations, envs.masks, self._states, deterministic=deterministic
         )
-        if math.isnan(logprobs.sum()):  # such an action may be illegal, so it is never sent
+        # An action from a NaN may be illegal, so it is never sent. `argmax` finds one quickest.
+        if math.isnan(logprobs[logprobs.argmax()]):
             self._raise_for_nan(logprobs)
         began = clock.now()
         step = envs.step(actions, active)
         self.env_seconds += clock.now() - began
-        self._returns += step.rewards
-        self._lengths += step.valid
-        self._end_episodes(step.ended)
+        self._episodes.add(step)
         if self._sampler.state_size:  # a step that only resets must leave no trace either
             self._states[step.terminated | step.truncated | ~step.valid] = 0
         return actions, logprobs, step
 
-    def _end_episodes(self, ended: dict[int, Numbers]) -> None:
-        for index, numbers in ended.items():
-            total, length = float(self._returns[index]), int(self._lengths[index])
-            self._finished.append(GymEpisode(total, length, numbers))
-            self._returns[index] = self._lengths[index] = 0
+    def _discount(self, rewards: Array, gamma: float, continues: Array) -> Array:
+        discounted = rewards.copy()
+        for now, factor in zip(discounted, np.float32(gamma) * continues, strict=True):
+            now += self._discounted
+            self._discounted = now * factor
+        return discounted
+
+    def _require_short_episodes(self) -> None:
+        if (lengths := self._episodes.lengths()).max() > _MAX_COMPLETE_EPISODE_STEPS:
+            fix = "give it a time limit, or set gym.batch_mode=truncate_episodes"
+            raise self._env_error(int(lengths.argmax()), "does not end its episode", fix)
 
     def _check_masks(self, masks: Array, acting: Array) -> None:
         if (stuck := acting & ~self.envs.codec.actions.has_legal_action(masks)).any():
@@ -187,7 +184,7 @@ class EnvRunner:
 
     def _env_error(self, index: int, what: str, fix: str) -> RunError:
         summary = f"{self.envs.name(index)} {what}"
-        evidence = f"after {self._lengths[index]} steps of an episode"
+        evidence = f"after {self._episodes.lengths()[index]} steps of an episode"
         return RunError(Failure("environment", summary, evidence=evidence, fix=fix))
 
 

@@ -1,5 +1,8 @@
 """The implementations of `Sampler`, which choose the actions for a batch of observations."""
 
+import functools
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,9 @@ from headrace.gym.models.actor_critic import ActorCritic
 from headrace.gym.models.distributions import HALF_LOG_2_PI, ILLEGAL
 from headrace.gym.models.normalise import CLIP, EPSILON, RunningMeanStd
 from headrace.gym.models.numpy_mlp import ACTIVATIONS, linear_layers, suits_numpy, view
+
+_NOISE_AT_ONCE = 4096
+_indices = functools.lru_cache(maxsize=64)(np.arange)
 
 
 class TorchSampler:
@@ -43,7 +49,10 @@ class NumpySampler:
     def __init__(self, agent: ActorCritic) -> None:
         self.codec = agent.codec
         layers = linear_layers(agent.network.get_submodule("policy"))
-        self._first, *self._layers = [(view(layer.weight).T, view(layer.bias)) for layer in layers]
+        first, *self._layers = [(view(layer.weight).T, view(layer.bias)[None]) for layer in layers]
+        ends = np.cumsum([leaf.width for leaf in self.codec.leaves])
+        self._blocks, self._first_bias = np.split(first[0], ends[:-1]), first[1]
+        """The first layer's weights for each leaf of the observation."""
         self._activate = ACTIVATIONS[agent.activation].apply
         self._stats = {
             int(index): (view(normaliser.mean), view(normaliser.variance))
@@ -53,10 +62,11 @@ class NumpySampler:
         self._padded = self.codec.actions.padded_columns()
         if self.codec.actions.continuous:
             self._log_std = view(agent.head.log_std)
-        self._rng = np.random.default_rng()
+        self.seed(0)
 
     def seed(self, seed: int) -> None:
         self._rng = np.random.default_rng(seed)
+        self._noise: Iterator[Array] = iter(())
 
     def act(
         self, observations: Observations, masks: Array | None, states: Array, *, deterministic: bool
@@ -81,10 +91,20 @@ class NumpySampler:
         if self._padded is not None:
             x = np.hstack([x, np.full((count, 1), 2 * ILLEGAL, np.float32)])[:, self._padded]
         logits = x.reshape(count * parts, -1)  # a row for each part of each action
-        chosen = (logits if greedy else logits + self._rng.gumbel(size=logits.shape)).argmax(1)
-        logprobs = logits[np.arange(len(logits)), chosen] - np.logaddexp.reduce(logits, 1)
+        chosen = (logits if greedy else logits + self._gumbel(logits.shape)).argmax(1)
+        logprobs = logits[_indices(len(logits)), chosen] - np.logaddexp.reduce(logits, 1)
         logprobs = logprobs.reshape(count, parts).sum(1) if parts > 1 else logprobs
         return chosen.reshape(count, parts), logprobs
+
+    def _gumbel(self, shape: tuple[int, ...]) -> Array:
+        """Return Gumbel noise, which is drawn for many steps at once."""
+        noise: Array | None = next(self._noise, None)
+        if noise is None or noise.shape != shape:
+            steps = max(_NOISE_AT_ONCE // math.prod(shape), 1) if noise is None else 1
+            uniform = self._rng.random((steps, *shape), np.float32) + np.float32(1e-20)
+            self._noise = iter(-np.log(-np.log(uniform)))
+            noise = next(self._noise)
+        return noise
 
     def _gaussian(self, means: Array, greedy: bool) -> tuple[Array, Array]:
         normal: Any = self._rng.standard_normal
@@ -93,18 +113,17 @@ class NumpySampler:
         return means + z * np.exp(self._log_std), (z * z).sum(1) / -2 - constant
 
     def _first_layer(self, observations: Observations) -> Array:
-        weight, total = self._first
-        start = 0
-        for index, (leaf, rows) in enumerate(zip(self.codec.leaves, observations, strict=True)):
+        total = self._first_bias
+        for index, leaf in enumerate(self.codec.leaves):
+            rows, block = observations[index], self._blocks[index]
             if stats := self._stats.get(index):
                 rows = (rows - stats[0]) / np.sqrt(stats[1] + EPSILON)
                 rows = np.minimum(np.maximum(rows, -CLIP), CLIP)  # quicker than `clip`
-            rows, block = rows.reshape(len(rows), -1), weight[start : start + leaf.width]
+            rows = rows if rows.ndim == 2 else rows.reshape(len(rows), -1)
             if leaf.kind == "index":  # multiplying a matrix by a one-hot selects one of its rows
                 total = total + block[rows + leaf.one_hot_offsets].sum(1)
             else:
                 total = total + rows.dot(block)
-            start += leaf.width
         return total
 
 

@@ -20,7 +20,7 @@ from headrace.gym.env_calls import EnvCall
 from headrace.gym.envs.factory import CheckedEnv
 from headrace.gym.envs.self_play import Sampler
 from headrace.gym.episodes import as_record
-from headrace.gym.models.actor_critic import ActorCritic, ModelSpec
+from headrace.gym.models.actor_critic import ActorCritic, ModelSpec, checksums
 from headrace.gym.models.numpy_mlp import one_blas_thread
 from headrace.gym.ppo.past_versions import OPPONENT
 from headrace.gym.rollout.randomness import GlobalGenerators, seed_globals
@@ -30,13 +30,14 @@ from headrace.gym.rollout.video import VideoRecorder
 from headrace.gym.saved import SavedPolicy
 from headrace.gym.types import FragmentTask
 from headrace.runtime.devices import pick_device
-from headrace.runtime.weights import Weights, fingerprint, not_taken
+from headrace.runtime.weights import Weights, not_taken
 from headrace.sandbox.user_code import as_input_error
 from headrace.telemetry.events import Span
 from headrace.watchdog import heartbeat
 from headrace.watchdog.state import Deadline
 
 _SLICE_S = 0.005  # the length of one `advance`, for which calls from the driver have to wait
+_SLICE_WITHOUT_ACTORS_S = 0.05
 _Purpose = Literal["training", "evaluation", "video"]
 
 
@@ -66,6 +67,7 @@ class GymRollout:
         self._fragment_steps = math.ceil(config.gym.batch_size / max(rollout.workers, 1))
         limits = rollout.call_timeout_s, config.deadlines.warn_s
         self._deadline = Deadline.under("in an environment", "rollout.call_timeout_s", *limits)
+        self._slice_s = _SLICE_S if config.has_actors else _SLICE_WITHOUT_ACTORS_S
         self._version = 0
         self._task_seconds = 0.0
         self._sampler = make_sampler(self.agent)
@@ -81,8 +83,8 @@ class GymRollout:
         self._earlier_calls = list(calls)
         # Evaluation has its own environments, so that it cuts no training episode short.
         self._runners: dict[_Purpose, EnvRunner] = {}
-        self._generators = {"training": GlobalGenerators(), "evaluation": GlobalGenerators()}
-        self._jobs: dict[int, tuple[Generator[None, None, Group], GlobalGenerators]] = {}
+        self._generators = GlobalGenerators(shares_process=not rollout.workers)
+        self._jobs: dict[int, tuple[Generator[None, None, Group], _Purpose]] = {}
 
     @property
     def busy(self) -> bool:
@@ -90,8 +92,8 @@ class GymRollout:
 
     def submit(self, tasks: dict[int, Task]) -> None:
         for group_id, task in tasks.items():
-            generators = self._generators["evaluation" if task.payload.episodes else "training"]
-            self._jobs[group_id] = self._run_task(group_id, task.payload), generators
+            purpose: _Purpose = "evaluation" if task.payload.episodes else "training"
+            self._jobs[group_id] = self._run_task(group_id, task.payload), purpose
 
     def cancel(self, ids: Sequence[int]) -> None:
         for group_id in ids:
@@ -101,19 +103,23 @@ class GymRollout:
     def load_weights(self, weights: Weights) -> None:
         for name, tensor in weights.tensors or ():
             self._synced[name].copy_(tensor)
-        for name, tensor in self._synced.items():
-            if fingerprint(tensor, weights.dtype) != weights.fingerprint.get(name):
+        for name, checksum in checksums(self._synced).items():
+            if checksum != weights.fingerprint.get(name):
                 raise not_taken(weights, f"its {name} differ from the learner's")
         self._version = weights.version
 
     def advance(self) -> list[Group]:
         if not self._jobs:
             return []
-        group_id, (job, generators) = next(iter(self._jobs.items()))
+        group_id, (job, purpose) = next(iter(self._jobs.items()))
         began = clock.now()
-        with heartbeat.deadline(self._deadline), generators.in_use(), one_blas_thread():
+        with (
+            heartbeat.deadline(self._deadline),
+            self._generators.for_purpose(purpose),
+            one_blas_thread(),
+        ):
             try:
-                while clock.now() < began + _SLICE_S:
+                while clock.now() < began + self._slice_s:
                     next(job)
             except StopIteration as finished:
                 del self._jobs[group_id]
@@ -130,7 +136,7 @@ class GymRollout:
         The user's error is returned, since raising it would end the worker. So would a result
         that Ray could not pickle, which is therefore pickled here.
         """
-        with heartbeat.deadline(self._deadline), self._generators["training"].in_use():
+        with heartbeat.deadline(self._deadline), self._generators.for_purpose("training"):
             envs = self._runner("training", seed).envs
             try:
                 with as_input_error(f"call_envs({call.name!r}) failed"):
