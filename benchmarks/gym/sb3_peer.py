@@ -1,4 +1,4 @@
-"""Stable-Baselines3's PPO, or MaskablePPO. Writes a line of [seconds, steps, return] a batch."""
+"""Stable-Baselines3's PPO, masked or recurrent if need be. Writes [seconds, steps, return] a batch."""
 
 import json
 import sys
@@ -6,17 +6,34 @@ import time
 
 import gymnasium
 import numpy as np
+import tasks  # noqa: F401
 import torch
-from sb3_contrib import MaskablePPO
+from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 
 
 class Masked(gymnasium.Wrapper):
     def action_masks(self):
         return self.unwrapped.action_mask(self.unwrapped.s)
+
+
+class SmallCNN(BaseFeaturesExtractor):
+    """Headrace's CNN for small images. Stable-Baselines3's own needs 36 x 36 pixels."""
+
+    def __init__(self, space):
+        super().__init__(space, features_dim=256)
+        nn, (height, width, channels) = torch.nn, space.shape
+        self.layers = nn.Sequential(
+            *(nn.Conv2d(channels, 16, 3, 1, 1), nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(32 * -(-height // 2) * -(-width // 2), 256), nn.ReLU()),
+        )
+
+    def forward(self, images):
+        return self.layers(images.permute(0, 3, 1, 2))
 
 
 class Record(BaseCallback):
@@ -55,8 +72,13 @@ def main(job):
     if job["normalize_observations"] or job["normalize_rewards"]:
         which = {"norm_obs": job["normalize_observations"], "norm_reward": job["normalize_rewards"]}
         envs = VecNormalize(envs, gamma=job["gamma"], **which)
-    model = (MaskablePPO if masked else PPO)(
-        "MlpPolicy",
+    network = {"net_arch": job["hidden"]}
+    if len(envs.observation_space.shape) == 3:
+        network["features_extractor_class"] = SmallCNN
+    if job["recurrent"]:
+        network["lstm_hidden_size"] = job["hidden"][0]
+    model = (RecurrentPPO if job["recurrent"] else MaskablePPO if masked else PPO)(
+        "MlpLstmPolicy" if job["recurrent"] else "MlpPolicy",
         envs,
         learning_rate=(lambda left: left * job["lr"]) if job["linear"] else job["lr"],
         n_steps=job["batch_size"] // job["envs"],
@@ -65,7 +87,7 @@ def main(job):
         gamma=job["gamma"],
         gae_lambda=job["gae_lambda"],
         ent_coef=job["entropy_coef"],
-        policy_kwargs={"net_arch": job["hidden"]},
+        policy_kwargs=network,
         seed=job["seed"],
         device="cpu",
     )

@@ -132,6 +132,9 @@ def held_out_summary(metrics: Metrics) -> dict[str, str]:
     rows = {}
     if "eval/reward_mean" in metrics:
         rows["held-out reward"] = f"{metrics['eval/reward_mean']:.3f}"
+    if "eval/win_rate" in metrics:
+        rates = (metrics[f"eval/{outcome}_rate"] for outcome in ("win", "draw", "loss"))
+        rows["games"] = "{:.1%} won, {:.1%} drawn, {:.1%} lost".format(*rates)
     for name in filter(_LOSS.fullmatch, metrics):
         label = name.removeprefix("eval/").replace("/", " ")
         rows[f"held-out {label}" if label == "loss" else label] = f"{metrics[name]:.3f}"

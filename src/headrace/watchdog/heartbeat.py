@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from headrace.diagnose.probes import oom_kills
 from headrace.diagnose.redact import redact
-from headrace.watchdog.state import IDLE, Deadline, SharedState, WatchdogDir
+from headrace.watchdog.state import CONTEXT_BYTES, IDLE, Deadline, SharedState, WatchdogDir
 
 
 class _Heartbeat:
@@ -52,6 +52,12 @@ def set_context(text: str) -> None:
     """Record progress, and what a failure record should say about the work that now begins."""
     beat()
     _current.state.set_context(text)
+
+
+def set_plain_context(text: bytes) -> None:
+    """A quicker `set_context`, for text that holds nothing of the user's own."""
+    state = _current.state
+    state.beats, state.raw_context = next(_beats), text[:CONTEXT_BYTES]
 
 
 def last_context() -> str:

@@ -20,7 +20,7 @@ from headrace.diagnose.redact import hide_remembered
 from headrace.log import ignoring
 
 _DEADLINE = struct.Struct("=dd?120s48s32s")  # the fields of `Deadline.packed`
-_CONTEXT_BYTES = 232
+CONTEXT_BYTES = 232
 _POLL_S = 0.05
 
 
@@ -100,7 +100,7 @@ class SharedState(ctypes.Structure):
         ("log", LogPosition),
         ("_checked_at", ctypes.c_double),
         ("_paused_s", ctypes.c_double),
-        ("_context", ctypes.c_char * _CONTEXT_BYTES),
+        ("raw_context", ctypes.c_char * CONTEXT_BYTES),
         ("_deadline", ctypes.c_ubyte * _DEADLINE.size),
     )
 
@@ -111,7 +111,7 @@ class SharedState(ctypes.Structure):
         memoryview(self._deadline).cast("B")[:] = deadline.packed
 
     def set_context(self, text: str) -> None:
-        self._context = hide_remembered(text).encode(errors="replace")[:_CONTEXT_BYTES]
+        self.raw_context = hide_remembered(text).encode(errors="replace")[:CONTEXT_BYTES]
 
     def record_check(self, *, is_stopped: bool) -> None:
         """Note that the watchdog has looked at the process. A long gap was a pause of them both."""
@@ -129,7 +129,7 @@ class SharedState(ctypes.Structure):
     @property
     def context(self) -> str:
         """What the process was last working on, as given to `heartbeat.set_context`."""
-        return _decode(self._context)
+        return _decode(self.raw_context)
 
     @property
     def deadline(self) -> Deadline:

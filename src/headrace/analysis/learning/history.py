@@ -14,6 +14,7 @@ from headrace.telemetry.jsonl import is_number
 REWARD, SPREAD, CORRECT = "reward/mean", "reward/std", "reward/correct"
 ENTROPY, TRUNCATION = "policy/entropy", "completion/truncation_rate"
 LENGTH, GRADIENT = "completion/length_mean", "policy/grad_norm"
+EXPLAINED, WIN_RATE = "policy/explained_variance", "episode/win_rate"
 CPU_BFLOAT16 = "speed/cpu_bfloat16"
 # These are derived. The logprob gap is split by whether a step had any stale group.
 WITH_GRADIENT, GROUPS, FRESH_GAP, STALE_GAP = "with gradient", "groups", "fresh gap", "stale gap"
@@ -22,7 +23,8 @@ LOSS, TEACHER_KL, HELD_OUT_LOSS = "policy/loss", "policy/teacher_kl", "eval/loss
 
 _PLAIN = (
     *(SPREAD, ENTROPY, TRUNCATION, LENGTH, LOSS, TEACHER_KL),
-    *("policy/std", "policy/approx_kl", "policy/lr"),
+    *("policy/std", "policy/approx_kl", "policy/lr", "policy/clipfrac", "policy/updates"),
+    *(EXPLAINED, "policy/value_loss", "policy/observation_rms", "episode/length_mean"),
 )
 _WATCHED_FOR_JUMPS = (REWARD, LENGTH, ENTROPY)
 _RECENT_STEPS, _FEWEST_STEPS = 20, 8
@@ -72,6 +74,8 @@ class History:
             self.sources[source].add(own)
         if (step := int(metrics["step"])) == self.step:
             return
+        if WIN_RATE in metrics:  # in self-play, the opponent improves as fast as the policy
+            metrics.pop(REWARD, None)
         spread = self.latest.get(SPREAD, 0)
         self.step, self.latest = step, metrics
         self._add_series(step, metrics)

@@ -142,10 +142,7 @@ def no_progress(run: RunRecords) -> Finding | None:
     lr, kl = run.setting("learner.lr", 0.0), run.series("policy/approx_kl").mean(run.whole)
     if run.reward_rise(errors=1 if moved else 1.5):  # it may be learning, under much noise
         return None
-    if kl > 0.1:
-        evidence.append(f"each step moves the policy by {number(kl)} nats; about 0.01 is usual")
-        fix = f"{lower_lr(run)}, or set gym.target_kl=0.02"
-    elif moved or kl > 0.002:
+    if moved or kl > 0.002:
         evidence.append(f"the policy does change: {shown} went {changes[shown]}")
         batch = "llm.groups_per_step" if run.is_llm else "gym.batch_size"
         fix = (

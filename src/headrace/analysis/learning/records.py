@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.analysis.learning.held_out import accuracy_change, reward_change
-from headrace.analysis.learning.history import CORRECT, REWARD, SPREAD, History
+from headrace.analysis.learning.history import CORRECT, REWARD, SPREAD, WIN_RATE, History
 from headrace.analysis.learning.samples import LoggedCompletion, read_groups
 from headrace.analysis.learning.series import Change, Series, Steps
 from headrace.analysis.settings import Settings
@@ -32,6 +32,7 @@ class RunRecords:
         self.history, self.folder, self.step = history, folder, history.step
         self._settings, self._has_failed = settings, has_failed
         self.is_llm = "env_steps" not in history.latest
+        self.is_game = WIN_RATE in history.latest
         self.whole = Steps(1, self.step)
         length = min(max(5, self.step // 4), max(self.step // 2, 1))
         self.late = Steps(self.step - length + 1, self.step)

@@ -114,7 +114,7 @@ def _has_learnt_them(run: RunRecords) -> bool:
 
 def no_reward(run: RunRecords) -> Finding | None:
     """Find an agent whose episodes have all had the same return."""
-    episodes = run.history.latest.get("episode/count", 0)
+    episodes = 0 if run.is_game else run.history.latest.get("episode/count", 0)
     if not ((run.has_had_time or run.has_ended) and episodes >= _FEWEST_EPISODES) or run.series(
         SPREAD
     ).mean(run.whole):

@@ -4,7 +4,15 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
-from headrace.analysis.learning import hacking, held_out, imitation, progress, signal, stability
+from headrace.analysis.learning import (
+    hacking,
+    held_out,
+    imitation,
+    ppo,
+    progress,
+    signal,
+    stability,
+)
 from headrace.analysis.learning.finding import Finding, LearningVerdict
 from headrace.analysis.learning.history import CORRECT, REWARD, History
 from headrace.analysis.learning.records import RunRecords
@@ -28,6 +36,11 @@ CHECKS: dict[Check, tuple[Check, ...]] = {
         progress.getting_worse,
     ),
     progress.overfitting: (hacking.reward_hacking, progress.getting_worse),
+    ppo.wrong_setting: (
+        *(stability.sampler_mismatch, signal.no_reward),
+        *(stability.entropy_collapse, progress.getting_worse),
+    ),
+    ppo.no_progress_in_a_game: (stability.sampler_mismatch, stability.entropy_collapse),
 }
 CHECKS[progress.no_progress] = tuple(CHECKS)
 _IMITATION_CHECKS: dict[Check, tuple[Check, ...]] = {
@@ -126,7 +139,7 @@ def _source_evidence(name: str, part: RunRecords) -> str | None:
 
 
 def _caveats(run: RunRecords, findings: list[Finding], *, is_evaluated: bool) -> list[str]:
-    caveats = []
+    caveats = [] if findings else list(ppo.caveats(run))
     is_rewarded = run.algorithm == "grpo" or run.series(REWARD)
     if run.is_llm and is_rewarded and not hacking.can_be_judged(run):
         caveats.append(hacking.CANNOT_JUDGE)

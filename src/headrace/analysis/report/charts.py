@@ -40,6 +40,8 @@ def _charts(runs: Sequence[Run]) -> Iterator[_Chart]:
 
     yield _Chart("Accuracy", both("reward/correct", "eval/accuracy"), "share", "results")
     yield _Chart("Reward", both("reward/mean", "eval/reward_mean"), "any", "results")
+    outcomes = {"eval/win_rate": "won", "eval/draw_rate": "drawn", "eval/loss_rate": "lost"}
+    yield _Chart("Games in an evaluation", outcomes, "share", "results")
     algorithms = {read_settings(run.folder).get("llm.algorithm") for run in runs}
     if is_sft := "sft" in algorithms:
         yield _Chart("Loss", both("policy/loss", "eval/loss"), section="results")
@@ -59,12 +61,15 @@ def _charts(runs: Sequence[Run]) -> Iterator[_Chart]:
             yield _Chart(f"Groups of {name} with a gradient", {own + WITH_GRADIENT: ""}, "share")
     for name in (*names("rewards"), *names("numbers")):
         yield _Chart(f"rewards/{name}", both(f"rewards/{name}", f"eval/rewards/{name}"), "any")
+    for name in names("infos"):
+        yield _Chart(f"info/{name}", both(f"info/{name}", f"eval/info/{name}"), "any")
     if is_gym := any(run.workload == "gym" for run in runs):
         yield _Chart("Steps in an episode", both("episode/length_mean", "eval/length_mean"))
     else:
         yield _Chart("Tokens in a completion", both("completion/length_mean", "eval/length_mean"))
     yield _Chart("Truncation", both("completion/truncation_rate", "eval/truncation_rate"), "share")
     yield _Chart("Entropy, in nats", {"policy/entropy": ""})
+    yield _Chart("Explained variance", {"policy/explained_variance": ""}, "any")
     yield _Chart("KL from the starting model", {"policy/kl": ""})
     yield _Chart("KL of an update", {"policy/approx_kl": ""})
     yield _Chart("Gradient norm", {_GRADIENT_NORM: ""}, has_spikes=True)

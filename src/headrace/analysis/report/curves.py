@@ -21,11 +21,13 @@ _METRICS = frozenset({
     "policy/entropy", "policy/kl", "policy/approx_kl", "policy/grad_norm", "policy/clipfrac",
     "policy/logprob_gap", "async/gen_buffer_qsize_at_wait_start", "async/gen_buffer_maxsize",
     "async/staleness_max", "async/staleness_mean", "async/keep_rate", "timing/step", WITH_GRADIENT,
+    "policy/explained_variance", "eval/win_rate", "eval/draw_rate", "eval/loss_rate",
 })  # fmt: skip
-# The metrics that users name: those of each reward, of a reward's own numbers, of each set and
-# of each source.
+# The metrics that users name: those of each reward, of a reward's own numbers, of an episode's
+# info, of each set and of each source.
 _NAMED = re.compile(
     r"(?:eval/)?rewards/(?:(?P<rewards>[^/]+)|(?P<numbers>.+))"
+    r"|(?:eval/)?info/(?P<infos>.+)"
     r"|eval/(?P<sets>[^/]+)/(?:accuracy|loss)"
     r"|sources/(?P<sources>[^/]+)/(?:reward/mean|policy/loss|groups/with_gradient)",
     re.DOTALL,

@@ -1,5 +1,6 @@
 """Writes a report's page, a single file that works offline."""
 
+import base64
 import os
 import re
 import time
@@ -15,6 +16,7 @@ from headrace.analysis.report.charts import charts_of_groups, charts_of_run
 from headrace.analysis.report.comparison import Comparison
 from headrace.analysis.report.completions import sample_groups
 from headrace.analysis.report.reading import Run
+from headrace.analysis.videos import filmed_steps, video_file
 
 
 def write_page(run: Run, path: Path | None = None) -> Path:
@@ -25,7 +27,13 @@ def write_page(run: Run, path: Path | None = None) -> Path:
         "answers": read_answers(run.folder),
         "groups": sample_groups(run.folder),
     }
-    return _write(path or run.folder / "report.html", "run.html", run=run, data=data)
+    return _write(
+        path or run.folder / "report.html",
+        "run.html",
+        run=run,
+        data=data,
+        videos=_videos(run.folder),
+    )
 
 
 def write_comparison(comparison: Comparison, path: Path | None = None) -> Path:
@@ -40,6 +48,13 @@ def write_comparison(comparison: Comparison, path: Path | None = None) -> Path:
             workloads.append({"name": name, "legend": legend, "charts": charts})
     path = path or comparison.members[0].run.folder / "comparison.html"
     return _write(path, "comparison.html", comparison=comparison, data={"workloads": workloads})
+
+
+def _videos(folder: Path) -> dict[int, str]:
+    """Return the first and the last evaluation's video, in base64, by their steps."""
+    steps = filmed_steps(folder)
+    files = {step: video_file(folder, step) for step in (*steps[:1], *steps[-1:])}
+    return {step: base64.b64encode(path.read_bytes()).decode() for step, path in files.items()}
 
 
 def _write(path: Path, template: str, **values: Any) -> Path:

@@ -85,6 +85,8 @@ class ActionCodec:
 
     def to_envs(self, actions: Array) -> Sequence[Any]:
         """Convert sampled actions to one for each single environment."""
+        if self._is_plain_index:
+            return self.to_env(actions).tolist()  # type: ignore[no-any-return]
         columns: list[Any] = [leaf.to_env(actions) for leaf in self.leaves]
         for index, leaf in enumerate(self.leaves):
             if isinstance(leaf.space, spaces.Discrete):  # many environments need a plain int

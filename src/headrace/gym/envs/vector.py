@@ -1,10 +1,12 @@
 """Steps many environments as one, and gives the same transitions in every autoreset mode."""
 
+import operator
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from headrace.gym.envs.actions import ActionCodec
 from headrace.gym.envs.base import Envs, VectorStep, as_number, called
 from headrace.gym.envs.codec import MASK_KEY, SpaceCodec
 from headrace.gym.envs.factory import Env, mask_method, read_mask
@@ -14,6 +16,11 @@ from headrace.gym.envs.spaces import Array
 from headrace.watchdog import heartbeat
 
 _MAX_ACTION_VALUES_SHOWN = 12  # in a failure's message
+
+
+def _action_template(actions: ActionCodec) -> str:
+    values = ["%.8g"] * min(len(actions.choices) + actions.continuous, _MAX_ACTION_VALUES_SHOWN)
+    return values[0] if actions.space.shape == () else f"[{', '.join(values)}]"
 
 
 class SerialEnvs(Envs):
@@ -28,13 +35,15 @@ class SerialEnvs(Envs):
         self._envs = envs
         self._latest: list[Any] = [None] * len(envs)
         self._masks: list[Any] = [None] * len(envs)
-        self._names: list[str] = []
+        self._templates: list[bytes] = []
 
     def reset(self, seed: int | None = None) -> None:
         self._seed = self._seed if seed is None else seed
-        self._names = [self.name(index) for index in range(self.count)]
+        action = _action_template(self.codec.actions)
+        names = map(self.name, range(self.count))
+        self._templates = [f"{name} was last given the action {action}".encode() for name in names]
         for index, env in enumerate(self._envs):
-            heartbeat.set_context(f"{self._names[index]} was being reset")
+            heartbeat.set_context(f"{self.name(index)} was being reset")
             if seed is not None:
                 seed_generators(env, seed + index)
             self._store(index, *env.reset(seed=None if seed is None else seed + index))
@@ -46,17 +55,13 @@ class SerialEnvs(Envs):
         rewards = [0.0] * self.count
         terminated, truncated = np.zeros((2, self.count), bool)
         final_obs, ended = {}, {}
-        shown = given = self.codec.actions.to_envs(actions)
-        if isinstance(given, np.ndarray):  # NumPy takes longer to print one than to step Pendulum
-            shown = given.reshape(self.count, -1)[:, :_MAX_ACTION_VALUES_SHOWN].tolist()
-        elif self.codec.actions.is_nested:
-            leaves = [leaf.to_env(actions).tolist() for leaf in self.codec.actions.leaves]
-            shown = list(zip(*leaves, strict=True))
+        given = self.codec.actions.to_envs(actions)
+        contexts = self._contexts(actions, given)
         for index in active.nonzero()[0].tolist():
             env = self._envs[index]
-            heartbeat.set_context(f"{self._names[index]} was last given the action {shown[index]}")
+            heartbeat.set_plain_context(contexts[index])
             observation, reward, is_over, timed_out, info = env.step(given[index])
-            rewards[index] = as_number(reward)
+            rewards[index] = reward if isinstance(reward, float) else as_number(reward)
             if self.on_frame:
                 self.on_frame(env)
             if is_over or timed_out:
@@ -65,7 +70,9 @@ class SerialEnvs(Envs):
                 if not is_over:
                     final_obs[index] = self.codec.stack([observation])
                 observation, info = env.reset()
-            self._store(index, observation, info)
+            self._latest[index] = observation
+            if self.codec.mask_source:
+                self._store(index, observation, info)
         self._gather()
         return VectorStep(active, np.array(rewards), terminated, truncated, final_obs, ended)
 
@@ -76,13 +83,22 @@ class SerialEnvs(Envs):
         for env in self._envs:
             env.close()
 
+    def _contexts(self, actions: Array, given: Any) -> list[bytes]:
+        """Word each action for a failure's message. NumPy's own printing outlasts many a step."""
+        if self.codec.actions.is_nested:
+            leaves = [leaf.to_env(actions) for leaf in self.codec.actions.leaves]
+            given = np.hstack([leaf.reshape(self.count, -1) for leaf in leaves])
+        if isinstance(given, np.ndarray):
+            given = map(tuple, given.reshape(self.count, -1)[:, :_MAX_ACTION_VALUES_SHOWN].tolist())
+        return list(map(operator.mod, self._templates, given))
+
     def _store(self, index: int, observation: Any, info: dict[str, Any]) -> None:
         self._latest[index] = observation
         if source := self.codec.mask_source:
             self._masks[index] = read_mask(self._envs[index], source, observation, info)
 
     def _gather(self) -> None:
-        heartbeat.set_context("")
+        heartbeat.set_plain_context(b"")
         self.observations = self.codec.stack(self._latest)
         if self.codec.mask_source:
             self.masks = self.codec.actions.stack_masks(self._masks)
