@@ -1,4 +1,4 @@
-"""Stable-Baselines3's PPO, masked or recurrent if need be. Writes [seconds, steps, return] a batch."""
+"""Stable-Baselines3's PPO, masked or recurrent if need be. Writes [seconds, steps, return]."""
 
 import json
 import sys

@@ -76,6 +76,18 @@ PLANTED = {
     "Gymnasium: learning rate too high": Case(
         "cartpole learner.lr=0.3", DAMAGE, "lower learner.lr"
     ),
+    "Gymnasium: large returns": Case(
+        "pendulum gym.normalize_rewards=false gym.gamma=0.99 learner.lr=3e-4 gym.epochs=4 steps=40",
+        ("badly_scaled",),
+        "gym.normalize_rewards",
+    ),
+    "Gymnasium: entropy bonus": Case(
+        "pendulum gym.entropy_coef=1 steps=30", ("no_progress",), "gym.entropy_coef"
+    ),
+    "Gymnasium: narrow clip": Case("pendulum gym.clip=1e-4 steps=30", ("no_progress",), "gym.clip"),
+    "Gymnasium: short discount": Case(
+        "pendulum gym.gamma=0 steps=30", ("no_progress",), "gym.gamma"
+    ),
     "SmolLM2: hack": Case(f"{SMOLLM2} {rewards('wordy')} steps=12 eval.every=0", HACK, "longer"),
     "SmolLM2: learning rate too high": Case(
         f"{SMOLLM2} learner.lr=2e-3 steps=10 eval.every=0", DAMAGE, "lower learner.lr"

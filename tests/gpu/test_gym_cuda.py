@@ -45,6 +45,19 @@ def test_a_users_lstm_trains_on_the_gpu(tmp_path):
         assert trainer.step()["policy/grad_norm"] > 0
 
 
+@pytest.mark.parametrize("recurrent", ["lstm", "gru"])
+def test_the_built_in_memory_learns_on_the_gpu(tmp_path, recurrent):
+    config = Config(
+        gym={"env": toy_envs.Recall, "recurrent": recurrent},
+        rollout={"workers": 0, "gpus_per_worker": 1, "max_staleness": 0},
+        learner={"gpus_per_worker": 1, "lr": 5e-3},
+    )
+    with Trainer(config, tmp_path) as trainer:
+        metrics = trainer.fit()
+    assert metrics["info/is_success"] > 0.9
+    assert metrics["policy/logprob_gap"] < 1e-2  # cuDNN's recurrent layers may use TF32
+
+
 @pytest.mark.parametrize("acted", [spaces.MultiDiscrete([2, 3]), spaces.Box(-1, 1, (2,))], ids=str)
 def test_sampling_and_learning_from_images_on_the_gpu(tmp_path, acted):
     observed = spaces.Dict(image=spaces.Box(0, 255, (40, 40, 3), "uint8"), side=spaces.Discrete(2))

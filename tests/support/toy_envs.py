@@ -171,3 +171,97 @@ def rllib_example(actions, size):
     return ActionMaskEnv(
         {"action_space": spaces.Discrete(actions), "observation_space": spaces.Box(-1, 1, (size,))}
     )
+
+
+class Recall(gym.Env):
+    """Shows a cue once. After `delay` steps, it pays for the action that the cue named.
+
+    Each cue has two such actions, of which the mask allows one. An illegal action raises.
+    """
+
+    observation_space = spaces.Box(0, 1, (3,))
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, delay=3):
+        self.delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.time = int(self.np_random.integers(2)), 0
+        return self._show()
+
+    def step(self, action):
+        if not self.mask[action]:
+            raise ValueError(f"illegal action {action}")
+        is_over, self.time = self.time == self.delay, self.time + 1
+        observation, info = self._show()
+        is_success = bool(is_over and action % 2 == self.cue)
+        return observation, float(is_success), is_over, False, info | {"is_success": is_success}
+
+    def _show(self):
+        self.mask = np.zeros(4, bool)
+        self.mask[2 * self.np_random.integers(2, size=2) + [0, 1]] = True
+        cue = [self.time == 0 and self.cue == side for side in (0, 1)]
+        return np.array([*cue, self.time == self.delay], np.float32), {"action_mask": self.mask}
+
+
+class Order(gym.Env):
+    """Takes an item, a side and an amount, and pays for a high item and an amount of 700."""
+
+    action_space = spaces.Dict(
+        amount=spaces.Box(100, 1000, (1,)),
+        choice=spaces.Tuple([spaces.Discrete(4, start=1), spaces.Discrete(2)]),
+    )
+
+    def __init__(self, where="info"):
+        self.where = where
+        self.observation_space = plain = spaces.Box(0, 1, (1,))
+        if where == "observation":
+            masks = spaces.Dict(choice=spaces.Tuple([spaces.MultiBinary(4), spaces.MultiBinary(2)]))
+            self.observation_space = spaces.Dict(observation=plain, action_mask=masks)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.items = (self.np_random.permutation(4) < 2).astype(np.int8)
+        return self._show()
+
+    def step(self, action):
+        item = action["choice"][0]
+        assert self.action_space.contains(action), action
+        assert self.items[item - 1], "an illegal item"
+        reward = (not self.items[item:].any()) - abs(float(action["amount"][0]) - 700) / 450
+        observation, info = self._show()
+        return observation, reward, True, False, info
+
+    def _show(self):
+        plain, mask = np.ones(1, np.float32), {"choice": (self.items, np.ones(2, np.int8))}
+        if self.where == "observation":
+            return {"observation": plain, "action_mask": mask}, {}
+        return plain, {"action_mask": mask}
+
+
+class Leveled(Counter):
+    """Pays its level for its one step, and reports it."""
+
+    def __init__(self, level=0):
+        super().__init__(length=1)
+        self.level = level
+
+    def raise_level(self, by=1):
+        self.level += int(by)
+        return self.level
+
+    def process(self):
+        return os.getpid()
+
+    def step(self, action):
+        observation, _, *ends, _ = super().step(action)
+        return observation, float(self.level), *ends, {"level": self.level}
+
+
+def result_of(generator):
+    try:
+        while True:
+            next(generator)
+    except StopIteration as finished:
+        return finished.value

@@ -13,6 +13,11 @@ from headrace import Config, InputError, Trainer, load_policy
 from toy_nets import Recurrent
 from toy_runs import settings_for, train
 
+
+class Speaks(toy_envs.Counter):
+    action_space = spaces.Dict(a=spaces.Text(3))
+
+
 TOYS = Path(toy_envs.__file__)
 BOX, TWO = spaces.Box(-1, 1, (3,)), spaces.Discrete(2)
 
@@ -114,7 +119,7 @@ def test_one_seed_repeats_exactly(tmp_path):
         ({"env": f"{TOYS}:Countr"}, "did you mean Counter?"),
         ({"env": "Pendulum-v1", "env_config": {"gravity": 1}}, "unexpected keyword argument"),
         ({"env": dict}, "failed to start|not a gymnasium.Env"),
-        ({"env": lambda: toy_envs.Echo(BOX, spaces.Dict(a=TWO))}, "cannot act in"),
+        ({"env": lambda: Speaks()}, "cannot act in"),
         ({"env": "CartPole-v1", "model": lambda *_: torch.nn.Linear(4, 3)}, "should return"),
     ],
 )

@@ -10,7 +10,8 @@ from headrace import InputError, RunError, Trainer
 from headrace.checkpoint.kept_steps import kept_steps
 from paths import ROOT
 from replaying import SquareRoot, jackpot_config, logged_norm, notes, replay, replay_text
-from toy_runs import contents, fit
+from toy_envs import Recall
+from toy_runs import contents, fit, settings_for
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +34,16 @@ def test_a_spike_is_kept_and_traced_to_its_transition(run, tmp_path):
     assert "environment 0 at time 7 of fragment 9 gave a reward of 1e+05" in found["cause"]
     assert replay_text(moved, 10).endswith("set gym.normalize_rewards=true\n")
     assert contents(moved) == before
+
+
+@pytest.mark.parametrize("recurrent", ["lstm", "gru"])
+def test_a_recurrent_step_replays(tmp_path, recurrent):
+    settings = settings_for(2, env=Recall, recurrent=recurrent, hidden=[8], sequence_length=3)
+    settings.learner.replay_steps = [2]
+    fit(settings, tmp_path)
+    found = replay(tmp_path, 2)
+    assert found["grad_norm"] == pytest.approx(logged_norm(tmp_path, 2), rel=1e-3)
+    assert [group["share"] for group in found["groups"]] == pytest.approx([1])
 
 
 def test_a_named_step_is_kept_though_it_is_ordinary(run):

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -13,10 +12,10 @@ from gymnasium.vector import SyncVectorEnv
 import toy_envs
 from headrace import Config, RunError
 from headrace.checks.check import Checklist
-from headrace.gym.envs import spaces as space_json
+from headrace.gym.envs import space_json
 from headrace.gym.envs.preflight import check_env
-from headrace.gym.envs.vector import make_envs
-from headrace.gym.rollout.runner import EnvRunner
+from headrace.gym.rollout.runner import EnvRunner, make_envs
+from headrace.gym.rollout.sampler import RandomSampler
 
 TOYS = toy_envs.__file__
 
@@ -75,8 +74,7 @@ def test_a_reward_too_large_for_float32_is_reported_as_a_nan_is(reward, is_vecto
 
     config = Config(gym={"env": (lambda: SyncVectorEnv([make])) if is_vector else make})
     envs = make_envs(check_env(config, config.gym, Checklist(["env"])), 1)
-    always_zero = SimpleNamespace(act=lambda *_, **__: (np.zeros((1, 1), int), np.zeros(1)))
-    runner = EnvRunner(envs, always_zero)
+    runner = EnvRunner(envs, RandomSampler(envs.codec))
     runner.reset(7)
     with pytest.raises(
         RunError, match=r"environment 0 \(seed 7\) gave a reward that is not finite"

@@ -12,17 +12,19 @@ from hypothesis import strategies as st
 
 import toy_envs
 from headrace.config.gym import GymConfig
-from headrace.config.learner import LearnerConfig
+from headrace.gym.envs.actions import ActionCodec
 from headrace.gym.envs.codec import SpaceCodec
 from headrace.gym.envs.vector import SerialEnvs, VectorEnvs
 from headrace.gym.models.actor_critic import ActorCritic, ModelSpec
-from headrace.gym.models.distributions import CategoricalHead, Gaussian
+from headrace.gym.models.distributions import ActionHead, Gaussian
 from headrace.gym.models.normalise import RunningMeanStd
 from headrace.gym.ppo.adam import FlatAdam
-from headrace.gym.ppo.batch import Batch, gae, make_batch
-from headrace.gym.ppo.learner import PPOLearner
+from headrace.gym.ppo.advantages import gae
+from headrace.gym.ppo.batch import Batch, make_batch
+from headrace.gym.ppo.loss import AutogradLoss
 from headrace.gym.rollout.runner import EnvRunner
-from headrace.gym.rollout.sampler import NumpySampler, make_sampler
+from headrace.gym.rollout.sampler import make_sampler
+from headrace.gym.types import Fragment
 
 CODEC = SpaceCodec(toy_envs.Counter.observation_space, spaces.Discrete(2), None)
 SPEC = ModelSpec(CODEC, [], "tanh", False, None)
@@ -34,12 +36,12 @@ def collect(mode, steps, complete=False):
     agent = ActorCritic(SPEC, CPU)
     runner = EnvRunner((VectorEnvs if mode else SerialEnvs)(CODEC, made), make_sampler(agent))
     runner.reset(0)
-    work = runner.collect(steps, 0.5, complete)
-    try:
-        while True:
-            next(work)
-    except StopIteration as finished:
-        return finished.value, runner.pop_episodes(), agent
+    fragment = toy_envs.result_of(runner.collect(steps, 0.5, complete))
+    return fragment, [episode[:2] for episode in runner.pop_episodes()], agent
+
+
+def head(choices):
+    return ActionHead(ActionCodec(spaces.MultiDiscrete(choices), rescale=True))
 
 
 def by_env(fragment, rows):
@@ -80,6 +82,21 @@ def test_a_stale_trace_is_weighted_by_the_ratio():
     assert targets == [10 + (1 - 18 / 8) / 2, 20 - 18 / 2]
 
 
+@pytest.mark.parametrize("spread", [0.01, 0.6])
+def test_no_td_error_gets_a_weight_above_the_cap(spread):
+    """Environment k has one TD error, of 1 at step k, so its advantages are the weights."""
+    valid, zeros = np.ones((128, 128), bool), np.zeros(128 * 128, np.float32)
+    ends = np.arange(128)[:, None].repeat(128, 1) == 127
+    fragment = Fragment(valid, ends, ~valid, *[None] * 7)
+    ratios = np.exp(np.random.default_rng(0).normal(0.05 * spread, spread, 128 * 128)).clip(max=2)
+    arguments = fragment, np.eye(128).ravel(), zeros, zeros[:0], ratios, 1.0, 0.99
+    capped, plain = gae(*arguments)[0], gae(*arguments, caps_traces=False)[0]
+    if spread < 0.1:
+        assert np.array_equal(capped, plain)
+    else:
+        assert (capped.max(), plain.max() > 20) == (pytest.approx(2), True)
+
+
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
 def test_complete_episodes_cuts_none(mode):
     fragment, episodes, _ = collect(mode, steps=7, complete=True)
@@ -102,20 +119,21 @@ def test_a_stale_action_is_weighted_by_the_ratio_to_its_sampler():
 
 
 def test_the_loss():
-    learner = PPOLearner(SPEC, GymConfig(env="x", entropy_coef=0.1), LearnerConfig(), 0)
-    learner.agent.flat.zero_()  # both actions have probability 1/2, and every value is 0
+    agent = ActorCritic(SPEC, CPU)
+    autograd = AutogradLoss(agent, None, GymConfig(env="x", entropy_coef=0.1))
+    agent.flat.zero_()  # both actions have probability 1/2, and every value is 0
     ratios, gains = torch.tensor([2, 2, 0.5, 0.5]), torch.tensor([1.0, -1, 1, -1])
     actions = torch.zeros(4, 1, dtype=torch.int64)
     batch = Batch([torch.ones(4, 1)], None, actions, (0.5 / ratios).log(), gains, 3 * gains)
     expected = -(1.2 - 2 + 0.5 - 0.8) / 4 + 0.5 * 9 - 0.1 * math.log(2)
-    assert learner.loss(batch)[0].item() == pytest.approx(expected)
+    assert autograd.loss(batch)[0].item() == pytest.approx(expected)
 
 
 @given(st.lists(st.booleans(), min_size=5, max_size=5), st.sampled_from([0.0, 1, 1e4]))
 def test_any_mask_gives_finite_gradients_and_legal_actions(mask, scale):
     logits = (scale * torch.tensor([[1.0, -2, 3, -4, 5]])).requires_grad_()
     masks = torch.tensor([mask]).expand(200, -1)
-    policy = CategoricalHead([2, 3])(logits.expand(200, -1), masks)
+    policy = head([2, 3])(logits.expand(200, -1), masks)
     actions = policy.sample(torch.Generator().manual_seed(0))
     (policy.log_prob(actions) + policy.entropy()).sum().backward()
 
@@ -132,37 +150,13 @@ def test_the_distributions_equal_torchs():
     logits, log_std = torch.tensor([[0.0, 1, -1]]).expand(20_000, -1), torch.tensor([0.0, -1, 1])
     reference = torch.distributions
     for ours, theirs in [
-        (CategoricalHead([3])(logits, None), reference.Categorical(logits=logits[:, None])),
+        (head([3])(logits, None), reference.Categorical(logits=logits[:, None])),
         (Gaussian(logits, log_std), reference.Normal(logits, log_std.exp())),
     ]:
         actions = ours.sample(generator)
         torch.testing.assert_close(ours.log_prob(actions), theirs.log_prob(actions).sum(1))
         torch.testing.assert_close(ours.entropy(), theirs.entropy().sum(1))
         assert abs(ours.log_prob(actions).mean() + ours.entropy()[0]) < 0.03
-
-
-@pytest.mark.parametrize("activation", ["tanh", "relu"])
-@pytest.mark.parametrize("acted", [spaces.MultiDiscrete([3, 3]), spaces.Box(-1, 1, (2,))], ids=str)
-def test_the_numpy_sampler_draws_from_the_agents_policy(acted, activation):
-    observed = spaces.Tuple([spaces.MultiDiscrete([2, 3], start=[1, 0]), spaces.Box(-1, 1, (2, 2))])
-    codec = SpaceCodec(observed, acted, None)
-    agent = ActorCritic(ModelSpec(codec, [8, 8], activation, True, None), CPU)
-    sampler = make_sampler(agent)
-    assert isinstance(sampler, NumpySampler)
-    # Changed afterwards, as a weight update would.
-    agent.flat.normal_(0, 0.5, generator=torch.Generator().manual_seed(0))
-    observed.seed(0)
-    rows = codec.stack([observed.sample() for _ in range(5000)])
-    agent.update_normalisers(rows)
-    masks = np.tile([True, False, True, True, True, False], (5000, 1)) if codec.choices else None
-
-    sampler.seed(0)
-    actions, logprobs = map(torch.from_numpy, sampler.act(rows, masks, deterministic=False))
-    policy = agent.distribution(rows, masks)
-    torch.testing.assert_close(logprobs, policy.log_prob(actions), atol=1e-4, rtol=1e-4)
-    assert abs(logprobs.mean() + policy.entropy().mean()) < 0.05
-    best = torch.from_numpy(sampler.act(rows, masks, deterministic=True)[0])
-    torch.testing.assert_close(best, policy.mode(), atol=1e-4, rtol=1e-4)
 
 
 def test_adam_equals_torchs_and_does_not_decay_biases():

@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.vector import SyncVectorEnv
 
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random, gymnasium.Space
 
@@ -15,7 +15,7 @@ _GENERATORS = np.random.Generator, np.random.RandomState, random.Random, gymnasi
 def seed_generators(env: Any, seed: int) -> None:
     """Give each generator and space of an environment, and of its wrappers, a stream of its own."""
     for layer in layers(env):
-        if isinstance(layer, gymnasium.Env | VectorEnv) and layer is layer.unwrapped:
+        if isinstance(layer, gymnasium.Env) and layer is layer.unwrapped:
             layer.np_random = np.random.default_rng(seed)  # it is created on first use otherwise
     values = (value for layer in layers(env) for value in _reachable(layer))
     found = {id(value): value for value in values if isinstance(value, _GENERATORS)}

@@ -135,7 +135,7 @@ def make_batch(
     metrics = {
         "policy/entropy": entropy,
         "policy/logprob_gap": float(np.abs(log_ratios).mean()),
-        "policy/explained_variance": float(1 - (targets - values[:count]).var() / targets.var()),
+        "policy/explained_variance": _explained_variance(targets, values[:count]),
     }
     inputs = [tensor[:count] for tensor in inputs]
     if not gym.normalize_observations and any(x.kind == "vector" for x in agent.codec.leaves):
@@ -177,6 +177,11 @@ def _in_chunks(
         results[start : start + size] = function([x[start : start + size] for x in inputs])
         heartbeat.beat()
     return process_group.sum(results)
+
+
+def _explained_variance(targets: Array, values: Array) -> float:
+    variance = float(targets.var())
+    return 1 - float((targets - values).var()) / variance if variance else math.nan
 
 
 def _largest_rms(fragment: Fragment, agent: ActorCritic) -> float:
