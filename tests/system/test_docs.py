@@ -17,6 +17,7 @@ from paths import ROOT
 
 # The examples on the other pages need GPUs, a cluster or a failed job.
 RUN = ["tasks", "language-models", "gymnasium", "migrating", "runs", "report", "python", "sft"]
+RUN += ["self-play", "deploying"]
 STEPS = 2
 
 
@@ -52,6 +53,9 @@ def check_eval(arguments, output):
 
 
 def check_export(arguments, output):
+    if "--onnx" in arguments:  # the page's next example runs it
+        assert results(output)["outputs"] == "action int64[batch]"
+        return
     folder = arguments[-1]
     _, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not loading["missing_keys"]
@@ -81,6 +85,8 @@ def check_variables(variables):
         assert (variables["path"] / "checkpoint.json").is_file()
     if policy := variables.get("policy"):
         assert policy.action_space.contains(policy.act([0.0] * 4))
+    if "actions" in variables:
+        assert variables["info"]["action_mask"][variables["actions"][0]]
     if "action" in variables:
         assert variables["action"] in (0, 1)
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from headrace.core.protocols import OnWorkers, RolloutWorker, TokenScorer
 from headrace.core.types import PROCESS_BYTES, Group, Metrics, ResourceEstimate, Shortfall, Task
 from headrace.errors import InputError
 from headrace.gym.env_calls import EnvCall, EnvCalls
-from headrace.gym.envs.codec import REVISION
+from headrace.gym.envs.codec import REVISION, SpaceCodec
 from headrace.gym.envs.factory import CheckedEnv
 from headrace.gym.episodes import EpisodeMetrics
 from headrace.gym.models.actor_critic import ActorCritic, ModelSpec
@@ -71,15 +71,7 @@ class GymWorkload:
         self.groups_per_step = max(config.rollout.workers, 1)
         self.blank_record: dict[str, Any] = {"env_steps": 0, "lengths": []}
         self.env_vars: dict[str, str] = {}
-        source = env.codec.mask_source
-        self.notes = [f"actions are masked by {_MASK_SOURCES[source]}"] if source else []
-        self.notes += [
-            f"call_envs({name!r}) is not repeated, as a checkpoint cannot hold its arguments; call "
-            "it again"
-            for name in self._calls.lost
-        ]
-        if env.codec.revision == 1 and env.codec.at_revision(REVISION).differs_from_revision_1:
-            self.notes.append("actions and images are scaled as when these weights were trained")
+        self.notes = list(_notes(gym, env.codec, self._calls))
         # Workers get the user's environment and network only through `env` and the model spec.
         self._gym = gym.model_copy(
             update={"env": "", "env_config": {}, "wrappers": [], "model": None}
@@ -228,6 +220,23 @@ class GymWorkload:
 
     def examples(self, groups: Sequence[Group]) -> list[Example]:
         return []
+
+
+def _notes(gym: GymConfig, codec: SpaceCodec, calls: EnvCalls) -> Iterator[str]:
+    if codec.mask_source:
+        yield f"actions are masked by {_MASK_SOURCES[codec.mask_source]}"
+    if gym.model and codec.actions.is_rescaled:
+        yield (
+            "gym.model's means are rescaled, so that -1 and 1 are the action's bounds; if it gives "
+            "them in the environment's units, add gymnasium.wrappers:ClipAction to gym.wrappers"
+        )
+    if codec.revision == 1 and codec.at_revision(REVISION).differs_from_revision_1:
+        yield "actions and images are scaled as they were when these weights were first trained"
+    for name in calls.lost:
+        yield (
+            f"call_envs({name!r}) is not repeated, as a checkpoint cannot hold its arguments; call "
+            "it again"
+        )
 
 
 def _short_name(code: Any) -> str:

@@ -171,6 +171,23 @@ def test_bad_input(tmp_path, gym, message):
         train(settings_for(env="CartPole-v1", **gym), tmp_path)
 
 
+@pytest.mark.parametrize("in_own_units", [False, True])
+def test_a_users_network_still_reaches_the_action_that_it_means(tmp_path, capfd, in_own_units):
+    class ThreeQuarters(torch.nn.Module):
+        def __init__(self, observation_space, action_space):
+            super().__init__()
+            self.value = torch.nn.Linear(3, 1)
+            self.mean = 1.0 if in_own_units else (action_space.low + 3 * action_space.high)[0] / 4
+
+        def forward(self, obs):
+            return torch.full((len(obs), 1), float(self.mean)), self.value(obs)
+
+    wraps = ["gymnasium.wrappers:ClipAction"] * in_own_units
+    saved = train(settings_for(1, env="Pendulum-v1", model=ThreeQuarters, wrappers=wraps), tmp_path)
+    assert load_policy(saved[1], ThreeQuarters).act([0, 0, 0]) == [1]  # in -2 to 2
+    assert ("means are rescaled" in capfd.readouterr().err) != in_own_units
+
+
 def test_a_released_run_goes_on_without_rescaling_or_capping(tmp_path):
     def acts_unscaled(checkpoint):
         """Pendulum's torque is from -2 to 2, so rescaling doubles it."""

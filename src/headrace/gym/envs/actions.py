@@ -27,6 +27,19 @@ class ActionLeaf:
     scale: Array
     """The environment gets `offset + scale * sample`, clipped to the bounds if it is a Box."""
 
+    @property
+    def is_rescaled(self) -> bool:
+        is_box = isinstance(self.space, spaces.Box)
+        return is_box and bool(self.offset.any() or (self.scale != 1).any())
+
+    def sampled_space(self) -> Space[Any]:
+        """Return the space in the network's units."""
+        if not (isinstance(box := self.space, spaces.Box) and self.is_rescaled):
+            return self.space
+        scale = np.where(self.scale > 0, self.scale, 1)
+        low, high = (np.asarray((x - self.offset) / scale, np.float32) for x in (box.low, box.high))
+        return spaces.Box(low, high, box.shape)
+
     def to_env(self, actions: Array) -> Array:
         space = self.space
         values = actions[:, self.columns].reshape(len(actions), *(space.shape or ()))
@@ -74,6 +87,23 @@ class ActionCodec:
         self.is_nested = isinstance(space, spaces.Dict | spaces.Tuple)
         self._is_plain_index = space == spaces.Discrete(max(self.options, 1))
         self._starts = np.cumsum([0, *self.choices[:-1]])
+
+    @property
+    def is_rescaled(self) -> bool:
+        return any(leaf.is_rescaled for leaf in self.leaves)
+
+    def sampled_space(self) -> Space[Any]:
+        """Return the action space with each Box in the network's units, as `gym.model` gets it."""
+        leaves = (leaf.sampled_space() for leaf in self.leaves)
+
+        def rebuilt(space: Space[Any]) -> Space[Any]:
+            if isinstance(space, spaces.Dict):
+                return spaces.Dict([(key, rebuilt(part)) for key, part in space.items()])
+            if isinstance(space, spaces.Tuple):
+                return spaces.Tuple([rebuilt(part) for part in space])
+            return next(leaves)
+
+        return rebuilt(self.space)
 
     def to_env(self, actions: Array) -> Any:
         """Convert sampled actions to a batch, as a vector environment takes it."""

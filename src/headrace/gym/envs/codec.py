@@ -56,13 +56,8 @@ class SpaceCodec:
     @property
     def differs_from_revision_1(self) -> bool:
         """Whether the same weights would act differently, or not fit, under revision 1."""
-
-        def reading(codec: SpaceCodec) -> list[Any]:
-            maps = [(leaf.offset, leaf.scale) for leaf in codec.actions.leaves]
-            distinct = [set(array.flat) for pair in maps for array in pair]
-            return [*(leaf.image for leaf in codec.leaves), *distinct]
-
-        return reading(self) != reading(self.at_revision(1))
+        pairs = zip(self.leaves, self.at_revision(1).leaves, strict=True)
+        return self.actions.is_rescaled or any(new.image != old.image for new, old in pairs)
 
     def is_like(self, other: "SpaceCodec") -> bool:
         """Whether one policy can act in both environments. Observations' bounds may differ."""

@@ -128,4 +128,5 @@ def _network(spec: ModelSpec) -> BuiltInNetwork | CustomNetwork:
         return BuiltInNetwork(spec.codec, spec.hidden, spec.activation)
     with as_input_error("gym.model failed to build from (observation_space, action_space)"):
         build = load_callable(spec.model, "gym.model")
-        return CustomNetwork(spec.codec, build(spec.codec.input_space, spec.codec.action_space))
+        codec = spec.codec
+        return CustomNetwork(codec, build(codec.input_space, codec.actions.sampled_space()))
