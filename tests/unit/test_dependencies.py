@@ -14,7 +14,7 @@ from paths import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-PACKAGE_OF = {"pynvml": "nvidia-ml-py"}
+PACKAGE_OF = {"PIL": "pillow", "pynvml": "nvidia-ml-py"}
 
 
 def imports():

@@ -82,7 +82,7 @@ class GymConfig(Section):
     """If true, rewards are divided by the running standard deviation of the discounted return.
     Metrics still show the true rewards.
     """
-    past_versions: int = Field(16, ge=0, le=1000)
+    past_versions: int = Field(16, ge=0)
     """For a PettingZoo game: the most past versions that are kept as opponents, for half of the
     training games. With 0, the policy plays only its current self.
     """

@@ -36,6 +36,7 @@ LARGEST: dict[str, float] = {
     "llm.updates_per_batch": 1_000_000,
     "gym.epochs": 1_000_000,
     "gym.hidden": 1_000_000,
+    "gym.past_versions": 1_000,
     "gym.envs_per_worker": 2_000_000,
     "llm.max_new_tokens": 10_000_000,
     "eval.episodes": 10_000_000,

@@ -88,6 +88,7 @@ _NAMES = {
     "eval.samples": "num_generations_eval val_kwargs.n eval_n_samples_per_prompt",
     "eval.workers": "evaluation_num_env_runners",
     "eval.parallel": "evaluation_parallel_to_training",
+    "eval.env_config": "evaluation_config",
     "eval.video": "capture_video record_env record_video",
     "eval.episodes": "evaluation_duration n_eval_episodes",
     "checkpoint.every": "save_steps save_freq ckpt_interval checkpoint_frequency",

@@ -85,10 +85,8 @@ class SocketClient:
         return result
 
     def _read(self, address: SocketAddress, ask_ray: Callable[[], Any]) -> None:
-        with (
-            ignoring(*_BROKEN, because="the actor is on another node, or has ended"),
-            Client(address.name, "AF_UNIX", address.key) as connection,
-        ):
+        with ignoring(*_BROKEN, because="the actor is on another node, or has ended"):
+            connection = Client(address.name, "AF_UNIX", address.key)
             self._outgoing = outgoing = _start_writer(connection)
             try:
                 while reply := connection.recv():
@@ -108,13 +106,14 @@ def _refuse(_: object) -> NoReturn:
 
 
 def _start_writer(connection: "Connection[Any, Any]") -> queue.SimpleQueue[bytes]:
-    """Return a queue of messages to send. An empty one ends the thread."""
+    """Return a queue of messages to send. An empty one closes the connection."""
     outgoing: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def write() -> None:
         with ignoring(OSError, because="the reading thread notices that the other end has gone"):
             while message := outgoing.get():
                 connection.send_bytes(message)
+            connection.close()
 
     threading.Thread(target=write, name="socket writer", daemon=True).start()
     return outgoing

@@ -201,11 +201,8 @@ class RemoteWorker(Generic[R]):
             if method not in self._methods:  # named, so that Ray's own tools show the method
                 self._methods[method] = self._actor.call.options(name=f"{self.name}.{method}")
             call = self._next_number, method, args, kwargs, self._spec.deadline_of(method)
-            direct = (
-                self._socket.request(call)
-                if self._socket and method in self._spec.frequent
-                else None
-            )
+            socket = self._socket if method in self._spec.frequent else None
+            direct = socket.request(call) if socket else None
             sent = direct or self._methods[method].remote(*call).future()
             self._next_number += 1  # only now: the actor would wait for ever for an unsent call
         return self._follow(sent)
@@ -216,7 +213,7 @@ class RemoteWorker(Generic[R]):
 
     def _ask_for_error(self) -> None:
         """Any call through Ray fails with the actor's error, and then so do those on the socket."""
-        if not self._closed:
+        if not self._closed and ray.is_initialized():
             self._track(self._actor.drain.remote())
 
     def _ask_node(self, info: WorkerInfo) -> None:

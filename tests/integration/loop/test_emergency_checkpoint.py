@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from headrace import Config, InputError, RunError, Trainer
 from headrace.gym.ppo.learner import PPOLearner
+from headrace.gym.ppo.numpy_loss import NumpyLoss
 from headrace.gym.workload import GymWorkload
 
 CARTPOLE = {
@@ -40,8 +41,9 @@ def test_a_failure_in_the_backward_pass_keeps_the_previous_step(
     with Trainer(settings, tmp_path / "healthy") as trainer:
         trainer.step()
         expected = trainer.save()
+    owner = NumpyLoss if workload == "gym" else torch.Tensor
     fail_in_second_step(
-        settings, tmp_path / "run", lambda: monkeypatch.setattr(torch.Tensor, "backward", fail)
+        settings, tmp_path / "run", lambda: monkeypatch.setattr(owner, "backward", fail)
     )
     names = [path.relative_to(expected) for path in expected.rglob("*.safetensors")]
     assert len(names) == 2  # the weights, and the optimizer's state

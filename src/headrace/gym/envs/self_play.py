@@ -21,7 +21,7 @@ OUTCOMES = {"win_rate": 1, "draw_rate": 0, "loss_rate": -1}
 _MOST_MOVES_WITHOUT_A_TURN = 100_000
 
 
-class Sampler(Protocol):
+class ActionSampler(Protocol):
     """Chooses the actions for a batch of observations."""
 
     codec: SpaceCodec
@@ -66,7 +66,9 @@ class GameEnvs(Envs):
     agent and the opponent are chosen anew for each episode.
     """
 
-    def __init__(self, codec: SpaceCodec, envs: list[Any], opponents: Sequence[Sampler]) -> None:
+    def __init__(
+        self, codec: SpaceCodec, envs: list[Any], opponents: Sequence[ActionSampler]
+    ) -> None:
         super().__init__(codec, len(envs))
         self._matches = [_Match(as_game(env)) for env in envs]
         self._opponents = opponents
@@ -153,7 +155,7 @@ class GameEnvs(Envs):
         summary = f"{self.name(indices[0])} does not give {matches[indices[0]].agent!r} its turn"
         raise RunError(Failure("environment", summary, fix="give the game a limit on its moves"))
 
-    def _choose(self, opponent: Sampler, turns: list[tuple[int, Any]]) -> None:
+    def _choose(self, opponent: ActionSampler, turns: list[tuple[int, Any]]) -> None:
         matches = [(self._matches[index], agent) for index, agent in turns]
         views = [match.game.acting[agent] for match, agent in matches]
         blank = np.zeros(opponent.state_size, np.float32)

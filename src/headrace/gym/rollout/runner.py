@@ -13,7 +13,7 @@ from headrace.gym.envs.base import Envs, VectorStep
 from headrace.gym.envs.codec import Observations, concatenate
 from headrace.gym.envs.factory import CheckedEnv
 from headrace.gym.envs.infos import Numbers
-from headrace.gym.envs.self_play import OUTCOMES, GameEnvs, Sampler
+from headrace.gym.envs.self_play import OUTCOMES, ActionSampler, GameEnvs
 from headrace.gym.envs.spaces import Array
 from headrace.gym.envs.vector import SerialEnvs, VectorEnvs
 from headrace.gym.episodes import GymEpisode
@@ -27,7 +27,7 @@ _KEEP_FINITE = (
 )
 
 
-def make_envs(env: CheckedEnv, count: int, opponents: Sequence[Sampler] = ()) -> Envs:
+def make_envs(env: CheckedEnv, count: int, opponents: Sequence[ActionSampler] = ()) -> Envs:
     made = env.factory.make(count)
     if isinstance(made, VectorEnv):
         return VectorEnvs(env.codec, made)
@@ -40,7 +40,7 @@ class EnvRunner:
     Both are generators that yield after every step, so that new weights can arrive between steps.
     """
 
-    def __init__(self, envs: Envs, sampler: Sampler) -> None:
+    def __init__(self, envs: Envs, sampler: ActionSampler) -> None:
         self.envs = envs
         self._sampler = sampler
         self._episodes = EpisodeTracker(envs.count)

@@ -1,4 +1,4 @@
-"""The implementations of `Sampler`, which choose the actions for a batch of observations."""
+"""The implementations of `ActionSampler`, which choose the actions for a batch of observations."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 
 from headrace.gym.envs.codec import Observations, SpaceCodec
-from headrace.gym.envs.self_play import Sampler
+from headrace.gym.envs.self_play import ActionSampler
 from headrace.gym.envs.spaces import Array
 from headrace.gym.models.actor_critic import ActorCritic
 from headrace.gym.models.distributions import HALF_LOG_2_PI, ILLEGAL
@@ -153,6 +153,6 @@ class RandomSampler:
         return np.hstack(columns), np.zeros(count)
 
 
-def make_sampler(agent: ActorCritic) -> Sampler:
+def make_sampler(agent: ActorCritic) -> ActionSampler:
     """Return the fastest sampler that supports this network."""
     return NumpySampler(agent) if suits_numpy(agent) else TorchSampler(agent)

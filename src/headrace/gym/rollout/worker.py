@@ -18,7 +18,7 @@ from headrace.core.types import Group, Task
 from headrace.errors import InputError
 from headrace.gym.env_calls import EnvCall
 from headrace.gym.envs.factory import CheckedEnv
-from headrace.gym.envs.self_play import Sampler
+from headrace.gym.envs.self_play import ActionSampler
 from headrace.gym.episodes import as_record
 from headrace.gym.models.actor_critic import ActorCritic, ModelSpec, checksums
 from headrace.gym.models.numpy_mlp import one_blas_thread
@@ -77,7 +77,7 @@ class GymRollout:
             past = ActorCritic(spec, device)
             self._training_opponents.append(make_sampler(past))
             self._synced |= {OPPONENT + name: x for name, x in past.synced_tensors().items()}
-        self._eval_opponent: Sampler = RandomSampler(env.codec)
+        self._eval_opponent: ActionSampler = RandomSampler(env.codec)
         if config.eval.opponent != "random":
             self._eval_opponent = make_sampler(opponent.agent(device) if opponent else self.agent)
         self._earlier_calls = list(calls)
