@@ -1,8 +1,8 @@
 """The settings for training on a Gymnasium environment."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from headrace.config.objects import Arguments, Code, Codes
 from headrace.config.section import Section
@@ -86,6 +86,13 @@ class GymConfig(Section):
     """For a PettingZoo game: the most past versions that are kept as opponents, for half of the
     training games. With 0, the policy plays only its current self.
     """
+
+    @field_validator("recurrent", mode="before")
+    @classmethod
+    def _names_its_kind(cls, value: Any) -> Any:
+        if value is True:
+            raise ValueError('should be "lstm" or "gru"')
+        return None if value is False else value
 
     @model_validator(mode="after")
     def _memory_is_for_the_built_in_networks(self) -> Self:

@@ -103,7 +103,10 @@ class GymWorkload:
         batch = max(gym.batch_size, gym.envs_per_worker * self.groups_per_step)
         batch_bytes, inputs = batch * obs_bytes, sum(leaf.width for leaf in leaves)
         parameters = 2 * sum(a * b for a, b in itertools.pairwise([inputs, *gym.hidden]))
-        buffered = batch_bytes * (config.rollout.max_staleness + 2)
+        if gym.recurrent and gym.hidden:  # an LSTM's four gates, and its part of the first layer
+            parameters += 2 * gym.hidden[0] * (4 * inputs + 5 * gym.hidden[0])
+        pool = 4 * parameters * gym.past_versions * self._env.is_game
+        buffered = pool + batch_bytes * (config.rollout.max_staleness + 2)
         training = 4 * batch * inputs + 16 * parameters
         on_cpu, on_gpu = (0, training) if config.learner.gpus_per_worker else (training, 0)
         for_batch = "gym.batch_size" if batch == gym.batch_size else "gym.envs_per_worker"
@@ -113,7 +116,7 @@ class GymWorkload:
             rollout=Footprint(PROCESS_BYTES + 2 * batch_bytes // self.groups_per_step, fix=fix),
             learner=Footprint(PROCESS_BYTES + buffered + on_cpu, on_gpu, fix=fix),
             weights=0,
-            checkpoint=12 * parameters,
+            checkpoint=12 * parameters + pool,
         )
 
     def fit_memory(self, shortfall: Shortfall) -> ResourceEstimate:

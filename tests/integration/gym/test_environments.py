@@ -63,9 +63,9 @@ class Noisy(toy_envs.Counter):
     def __init__(self):
         super().__init__(length=4)
         self.offset = random.random() + np.random.rand()
-        self.generators = np.random.default_rng(), None
+        self.generators = [np.random.default_rng(), None]
         self.rng, self.old, self.plain = (
-            self.generators[0],
+            np.random.default_rng(),
             np.random.RandomState(),
             random.Random(),
         )
@@ -74,7 +74,11 @@ class Noisy(toy_envs.Counter):
         observation, _, *rest = super().step(action)
         draws = [random.gauss(), np.random.randn(), torch.rand(()).item(), self.offset]
         draws += [self.rng.random(), self.old.rand(), self.plain.random(), self.np_random.random()]
-        draws += [MODULE_RNG.random(), self.observation_space.sample()[0]]
+        draws += [
+            self.generators[0].random(),
+            MODULE_RNG.random(),
+            self.observation_space.sample()[0],
+        ]
         return observation, float(sum(draws)), *rest
 
 
@@ -163,6 +167,7 @@ def test_statistics_that_cannot_be_saved_get_a_warning(tmp_path, capfd, wrap, se
         ({"wrappers": [lambda env: None]}, "gym.wrappers: .* returned a NoneType"),
         ({"wrappers": "gymnasium.wrappers:TimeLimit"}, "TimeLimit failed: .*max_episode_steps"),
         ({"wrappers": ["gymnasium.wrappers:TimeLimt"]}, "has no function or class 'TimeLimt'"),
+        ({"recurrent": True}, 'should be "lstm" or "gru"'),
         ({"recurrent": "lstm", "model": torch.nn.Linear}, "set it or model, not both"),
     ],
 )

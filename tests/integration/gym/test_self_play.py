@@ -1,5 +1,6 @@
 """Self-play on PettingZoo games, in this process."""
 
+import pettingzoo
 import pytest
 
 import toy_envs
@@ -41,6 +42,13 @@ def test_tic_tac_toe_improves_and_its_policy_plays_pettingzoos_own_game(tmp_path
         moves += not any(ends)
     assert moves >= 5  # an illegal move would have ended it sooner, or as a truncation
     assert ends == [True, False]
+
+
+def test_an_id_in_pettingzoos_registry(tmp_path):
+    if not hasattr(pettingzoo, "make"):
+        pytest.skip("this release has no registry")
+    settings = settings_for(1, env="pettingzoo:classic/rps-v2", env_config={"max_cycles": 3})
+    assert train(settings, tmp_path)[0]["eval/length_mean"] == 3
 
 
 def test_the_pool_is_played_and_resumed(tmp_path):

@@ -83,7 +83,7 @@ def test_an_evaluation_records_a_whole_episode_and_the_report_shows_it(tmp_path)
     assert 150 <= len(brightness(tmp_path / "long/videos/step-2.webp")) <= 300
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "pettingzoo.classic.tictactoe.tictactoe:env"])
+@pytest.mark.parametrize("env", ["CartPole-v1", "pettingzoo.classic.tictactoe_v3"])
 def test_other_peoples_environments_are_filmed(tmp_path, env):
     evaluation = {"video": True, "every": 0, "episodes": 1}
     with Trainer(settings_for(env=env, evaluation=evaluation), tmp_path) as trainer:

@@ -1,5 +1,6 @@
 """Looking up Gymnasium ids, and carrying those that the user registered to other processes."""
 
+import functools
 import importlib
 import warnings
 from collections.abc import Callable
@@ -31,6 +32,8 @@ def resolve(env: str | Callable[..., Any]) -> EnvSpec | str | Callable[..., Any]
     where, _, name = env.rpartition(":")
     if env.endswith(".py"):
         raise InputError(f"gym.env: name the class too: {env}:CLASS")
+    if game := _pettingzoo_game(where, name):
+        return game
     if where.endswith(".py"):
         if name.isidentifier():
             return env
@@ -44,7 +47,7 @@ def resolve(env: str | Callable[..., Any]) -> EnvSpec | str | Callable[..., Any]
         raise InputError(
             f"gym.env: no environment {name!r} is registered; {suggest(name, gymnasium.registry)}\n"
             "Write file.py:Class for your own environment, and file.py:Id-v0 or package:Id for an "
-            "id that importing a file or a package registers."
+            "id that importing a file or a package registers, as in pettingzoo:classic/chess-v6."
         )
     return _portable(gymnasium.spec(name))
 
@@ -67,6 +70,15 @@ def register_missing(registry: Registry) -> bool:
             with ignoring(Exception, because="the run may not use this id"):
                 gymnasium.registry.setdefault(name, cloudpickle.loads(registry[name]))
     return bool(missing)
+
+
+def _pettingzoo_game(where: str, name: str) -> str | Callable[..., Any] | None:
+    """Look up one of PettingZoo's modules, or an id in the registry of its newer releases."""
+    if not where and name.startswith("pettingzoo."):
+        return f"{name}:env"
+    if where == "pettingzoo" and not name.isidentifier():
+        return functools.partial(importlib.import_module(where).make, "aec", name)
+    return None
 
 
 def _portable(spec: EnvSpec) -> EnvSpec:

@@ -1,6 +1,7 @@
 """Seeding the random generators that an environment holds, which its `reset` may leave alone."""
 
 import inspect
+import itertools
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random, gymnasium.Space
+_MOST_ITEMS = 256  # a longer collection is data
 
 
 def seed_generators(env: Any, seed: int) -> None:
@@ -44,7 +46,8 @@ def _reachable(layer: Any) -> Iterator[Any]:
         yield value
         if inspect.isfunction(value):
             yield from map(value.__globals__.get, value.__code__.co_names)
-        elif type(value) is dict:  # such as a game's space for each agent
-            yield from value.values()
+        elif type(value) in (dict, list, tuple):  # such as a game's space for each agent
+            items = value.values() if type(value) is dict else value
+            yield from itertools.islice(items, _MOST_ITEMS)
         elif not (inspect.ismodule(value) or isinstance(value, (type, *_GENERATORS))):
             yield from getattr(value, "__dict__", {}).values()

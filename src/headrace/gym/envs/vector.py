@@ -161,8 +161,13 @@ class VectorEnvs(Envs):
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         inner: Any = self._env.unwrapped
         owner = next((layer for layer in layers(self._env) if hasattr(layer, name)), None)
-        if isinstance(owner, VectorEnv) or not hasattr(inner, "call"):
-            return [called(getattr(owner or inner, name), args, kwargs)]
+        if isinstance(owner, VectorEnv):
+            return [called(getattr(owner, name), args, kwargs)]
+        if not hasattr(inner, "call"):
+            raise AttributeError(
+                f"{type(inner).__name__} has no attribute {name!r}; if it is an id's vector form, "
+                "set gym.native_vector=false"
+            )
         # An AsyncVectorEnv ends the processes of environments that raise.
         if not all(inner.call("has_wrapper_attr", name)):
             raise AttributeError(f"the environment has no attribute {name!r}")
