@@ -14,7 +14,12 @@ from headrace.analysis.report.reading import read_run
 from headrace.checkpoint import rundir
 from headrace.checkpoint.manager import CheckpointManager
 from headrace.checkpoint.manifest import Checkpoint
-from headrace.checkpoint.resume import require_same_meaning, require_same_task, starting_points
+from headrace.checkpoint.resume import (
+    require_same_meaning,
+    require_same_task,
+    save_later_state,
+    starting_points,
+)
 from headrace.checkpoint.warm_start import with_warm_start
 from headrace.config import Config
 from headrace.config.root import resolved, to_toml, user_code
@@ -128,7 +133,10 @@ class Trainer:
         def on_workers(function: Callable[[Any, int], Any]) -> list[Any]:
             return self._until_done(lambda loop: loop.on_rollout_workers(function))
 
-        return self._context.workload.call_envs(on_workers, name, args, kwargs)
+        context = self._context
+        results = context.workload.call_envs(on_workers, name, args, kwargs)
+        save_later_state(context.directory, context.version, context.workload.state())
+        return results
 
     def save(self) -> Path | str:
         """Write a checkpoint of this step, unless there is one. Returns its path, or its URL."""

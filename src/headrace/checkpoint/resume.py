@@ -1,18 +1,23 @@
 """Choosing the checkpoint that a run starts from, and rolling the run's logs back to it."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from headrace.analysis.answers import EVALS, answered_steps, answers_file
 from headrace.analysis.videos import VIDEOS, filmed_steps, video_file
 from headrace.checkpoint.manager import CheckpointManager
 from headrace.checkpoint.manifest import Checkpoint, find_checkpoint, named_in_settings, steps_in
-from headrace.checkpoint.rundir import next_file
+from headrace.checkpoint.rundir import RunDirectory, next_file
 from headrace.checkpoint.storage import StoragePath, storage_errors
 from headrace.config import Config
 from headrace.core.schedule import ScheduleState
 from headrace.diagnose.redact import redact
 from headrace.errors import InputError
+from headrace.telemetry.jsonl import read_jsonl
+
+_LATER_STATE = ".state"
 
 
 def starting_points(
@@ -24,9 +29,24 @@ def starting_points(
     checkpoints.check_owner()
     if resume:
         if saved := checkpoints.newest():
-            return saved, None
+            return _with_later_state(saved, out), None
         _require_same_folder(out, checkpoints.folder)
     return None, initial_checkpoint(config)
+
+
+def save_later_state(directory: RunDirectory, step: int, state: dict[str, Any]) -> None:
+    """Keep a workload's state that changed between two steps, perhaps after that step was saved."""
+    directory.require()
+    directory.replace(_LATER_STATE, json.dumps({"step": step, "workload": state}) + "\n")
+
+
+def _with_later_state(saved: Checkpoint, out: Path) -> Checkpoint:
+    later = _later_state(out, saved.step)
+    return replace(saved, manifest=saved.manifest | later) if later else saved
+
+
+def _later_state(out: Path, step: int) -> dict[str, Any] | None:
+    return next((line for line in read_jsonl(out / _LATER_STATE) if line.get("step") == step), None)
 
 
 def initial_checkpoint(config: Config) -> Checkpoint | None:
@@ -100,6 +120,8 @@ def roll_back(out: Path, saved: Checkpoint | None) -> None:
         for later in steps(out):
             if later > (saved.step if saved else -1):
                 path_of(out, later).unlink()
+    if not (saved and _later_state(out, saved.step)):
+        (out / _LATER_STATE).unlink(missing_ok=True)
     _truncate(out / "groups.jsonl", step)
     last = _truncate(out / "metrics.jsonl", step)
     # A step's line is written after its checkpoint, which therefore holds a copy.

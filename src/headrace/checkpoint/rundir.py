@@ -130,7 +130,7 @@ class RunDirectory:
         """
         settings, failure, logs = (self.path / n for n in ("config.toml", "failure.json", "logs"))
         logs.mkdir(exist_ok=True)
-        self._replace(_STARTS, "".join(f"{id_}\n" for id_ in [*self.start_ids(), self.start_id]))
+        self.replace(_STARTS, "".join(f"{id_}\n" for id_ in [*self.start_ids(), self.start_id]))
         if failure.exists():
             failure.rename(next_file(logs, "failure", ".json"))
         stored = settings.read_text("utf-8-sig", "replace") if settings.exists() else ""
@@ -138,7 +138,7 @@ class RunDirectory:
             return []
         if before := redacted_toml(stored):  # an earlier release stored secrets as they were
             next_file(logs, "config", ".toml").write_text(before, "utf-8")
-        self._replace(settings.name, config_toml)
+        self.replace(settings.name, config_toml)
         with ignoring(ValueError, because="the old settings were edited and are no longer TOML"):
             old, new = map(tomllib.loads, (before or config_toml, config_toml))
             return list(_differing(old, new))
@@ -159,7 +159,7 @@ class RunDirectory:
             )
         (self.path / "logs").mkdir(exist_ok=True)
 
-    def _replace(self, name: str, text: str) -> None:
+    def replace(self, name: str, text: str) -> None:
         """Write a file whole or not at all, even on a full disk."""
         draft = self.path / "logs" / f".{name}"
         try:

@@ -100,7 +100,13 @@ def _converted(module: nn.Module, inputs: dict[str, Tensor], outputs: list[str])
     finally:
         exporter.setLevel(level)
     assert program is not None
-    return bytes(program.model_proto.SerializeToString())
+    model = program.model_proto
+    if not all(each.type.tensor_type.shape.dim[0].dim_param for each in model.graph.input):
+        raise InputError(
+            "torch could convert gym.model only for one size of batch; in its forward, write "
+            "x.shape[0] or -1 in place of len(x), and do not loop over the batch"
+        )
+    return bytes(model.SerializeToString())
 
 
 def _name(prefix: str, path: Keys) -> str:

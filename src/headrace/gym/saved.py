@@ -57,7 +57,8 @@ def read_opponent(path: str, own_model: Model) -> SavedPolicy:
         record = {} if saved.is_llm else json.loads(saved.folder.read(_RECORD))
         return read_policy(path, own_model if str(record.get("model")).startswith(OBJECT) else None)
     except InputError as error:
-        raise InputError(f'eval.opponent is not "random", "self" or a policy: {error}') from None
+        problem = f'eval.opponent is not "random", "self" or a policy: {error}'
+        raise InputError(f"{problem}; set it to one of those") from None
 
 
 def read_spec(folder: Path, model: Model) -> ModelSpec:

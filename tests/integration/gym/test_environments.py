@@ -99,6 +99,52 @@ def test_one_seed_gives_one_run_and_leaves_the_programs_generators_alone(tmp_pat
     assert rewards("a", 0) == rewards("b", 0) != rewards("c", 1)
 
 
+class Drawing(toy_envs.Counter):
+    """Reports a draw from a module's generator, and the first draws of those that it has seeded."""
+
+    def __init__(self):
+        super().__init__(length=1)
+        self.np_random, self.first = np.random.RandomState(7), None
+        self.new, self.plain = np.random.default_rng(7), random.Random(7)
+
+    def step(self, action):
+        self.first = self.first or self.np_random.randn() + self.new.random() + self.plain.random()
+        return *super().step(action)[:4], {"first": self.first, "shared": MODULE_RNG.random()}
+
+
+def test_evaluating_does_not_rewind_a_shared_generator_and_a_seeded_one_is_kept(tmp_path):
+    def lines(name, every):
+        rollout = {"max_staleness": 0}
+        train(
+            settings_for(3, env=Drawing, evaluation={"every": every}, rollout=rollout),
+            tmp_path / name,
+        )
+        return tiny.read_rows(tmp_path / name / "metrics.jsonl")[-3:]
+
+    evaluated, plain = lines("a", 1), lines("b", 0)
+    draws = [line["info/shared"] for line in evaluated]
+    assert draws == [line["info/shared"] for line in plain]
+    assert len(set(draws)) == 3
+    assert len({line["eval/info/shared"] for line in evaluated}) == 1
+    own = Drawing().step(0)[4]["first"]
+    assert (plain[0]["info/first"], evaluated[0]["eval/info/first"]) == pytest.approx((own, own))
+
+
+def test_a_mask_that_is_stacked_with_the_frames(tmp_path):
+    stack = lambda env: wrappers.FrameStackObservation(env, 3)  # noqa: E731
+    settings = settings_for(env=toy_envs.Picky, env_config={"where": "position"}, wrappers=[stack])
+    policy = load_policy(train(settings, tmp_path)[1])  # which raises on an illegal action
+    masks = np.eye(9)[[1, 2, 5]]
+    assert policy.act({"position": np.zeros((3, 2)), "action_mask": masks}) == 5
+    assert policy.module({"position": torch.zeros(1, 3, 2), "action_mask": masks[None]}) == 5
+
+
+def test_the_module_takes_a_mask_for_only_some_parts(tmp_path):
+    module = load_policy(train(settings_for(1, env=toy_envs.Order), tmp_path)[1]).module
+    actions = module(torch.ones(4, 1), {"choice": (torch.eye(4), None)})
+    assert actions["choice"][0].tolist() == [1, 2, 3, 4]
+
+
 def test_wrappers_apply_in_order_in_training_evaluation_and_a_resume(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import gymnasium\n"

@@ -36,6 +36,25 @@ def test_a_curriculum_reaches_training_only_and_survives_a_resume(tmp_path, capf
     assert "call_envs('raise_level') is not repeated" in capfd.readouterr().err
 
 
+class Moving(toy_envs.Counter):
+    def reset(self, *, seed=None, options=None):
+        self.walls = [4]
+        return super().reset()
+
+    def move_goal(self):
+        self.goal = self.walls[0]
+
+
+def test_a_call_after_the_last_checkpoint_is_repeated_among_many_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace.gym.env_calls._MOST_CALLS", 5)
+    with Trainer(settings_for(1, env=Moving), tmp_path) as trainer:
+        trainer.fit()
+        for name in ["move_goal", *["length"] * 9]:
+            trainer.call_envs(name)
+    with Trainer(settings_for(2, env=Moving), tmp_path, resume=True) as trainer:
+        assert trainer.call_envs("goal") == [4] * 4
+
+
 def test_a_run_stops_at_a_number_from_the_info(tmp_path):
     settings = settings_for(9, env=toy_envs.Leveled, evaluation={"env_config": {"level": 5}})
     settings.stop_at = {"eval/info/level": 6, "info/level": 2}

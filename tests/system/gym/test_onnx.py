@@ -93,6 +93,28 @@ def test_the_three_forms_of_a_policy_agree(tmp_path, gym):
     assert len(session.run(None, {name: feed[name][:1] for name in names})[0]) == 1
 
 
+@pytest.mark.parametrize("fixes_the_batch", [False, True])
+def test_a_users_network_exports_for_any_batch_or_says_why_not(tmp_path, fixes_the_batch):
+    class Net(torch.nn.Linear):
+        def __init__(self, observation_space, action_space):
+            super().__init__(4, 3)
+
+        def forward(self, obs):
+            output = super().forward(obs.view(len(obs) if fixes_the_batch else obs.shape[0], -1))
+            return output[:, :2], output[:, 2]
+
+    saved = read_policy(train(settings_for(env="CartPole-v1", model=Net), tmp_path / "run")[1], Net)
+    if fixes_the_batch:
+        with pytest.raises(InputError, match=r"in place of len\(x\)"):
+            export_onnx(saved, tmp_path)
+    else:
+        session, obs = (
+            onnxruntime.InferenceSession(export_onnx(saved, tmp_path)[0]),
+            np.eye(4, dtype="f"),
+        )
+        assert session.run(None, {"obs": obs})[0].tolist() == list(map(Policy(saved).act, obs))
+
+
 def test_the_command(tmp_path):
     def export(*arguments):
         command = [sys.executable, "-m", "headrace", "export", tmp_path / "run", *arguments]

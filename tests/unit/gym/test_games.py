@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
 from pettingzoo.test import api_test
 
 import toy_games
@@ -52,6 +54,30 @@ def test_a_game_that_ends_before_the_policys_turn_counts_and_is_not_trained_on()
     list(runner.evaluate(6, 0, EvalConfig()))
     assert sorted(episode[:2] for episode in runner.pop_episodes()) == [(-1, 0)] * 3 + [(1, 1)] * 3
     assert set(result_of(runner.collect(20, 1, False)).rewards) == {1}
+
+
+class LastStanding(ParallelEnv):
+    """One agent drops out at each step, and the last wins."""
+
+    possible_agents = "a", "b", "c"
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return dict.fromkeys(self.agents, 0), {}
+
+    def step(self, actions):
+        out = self.agents.pop(0)
+        ends = {agent: agent == out for agent in actions}
+        return dict.fromkeys(actions, 0), {out: float(not self.agents)}, ends, {}, {}
+
+
+def test_an_agent_that_drops_out_early_has_lost_an_evaluations_game():
+    codec = SpaceCodec(spaces.Discrete(1), spaces.Discrete(2), None)
+    player = RandomSampler(codec)
+    runner = EnvRunner(GameEnvs(codec, [LastStanding()], [player]), player)
+    list(runner.evaluate(3, 0, EvalConfig()))
+    found = [(episode.length, episode.numbers["loss_rate"]) for episode in runner.pop_episodes()]
+    assert found == [(1, 1), (2, 1), (3, 0)]
 
 
 def test_the_pool_is_spread_over_the_run_and_survives_a_resume(tmp_path):

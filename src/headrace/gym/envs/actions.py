@@ -129,7 +129,10 @@ class ActionCodec:
         """Convert masks to a boolean array of the shape (masks, options)."""
         if _has_parts(masks[0]):
             masks = [_joined(mask, self.space) for mask in masks]
-        stacked = np.array(masks).reshape(len(masks), -1) != 0
+        array = np.array(masks)
+        if array.ndim == 3 and array.shape[2] == self.options:  # stacked with the frames
+            array = array[:, -1]
+        stacked = array.reshape(len(masks), -1) != 0
         if stacked.shape[1] != self.options:
             raise ValueError(
                 f"the action mask has {stacked.shape[1]} entries, and {self.space} needs "

@@ -1,13 +1,14 @@
 """The interface of a set of environments that step together."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.gym.envs.codec import Observations, SpaceCodec
 from headrace.gym.envs.infos import Numbers
+from headrace.gym.envs.seeding import unseeded_generators
 from headrace.gym.envs.spaces import Array
 
 
@@ -33,11 +34,12 @@ class Envs(ABC):
     on_frame: Callable[[Any], None] | None = None
     """If set, it gets the environment whenever there is a new frame of the first episode."""
 
-    def __init__(self, codec: SpaceCodec, count: int) -> None:
+    def __init__(self, codec: SpaceCodec, count: int, envs: Sequence[Any]) -> None:
         self.codec = codec
         self.count = count
         self.live = np.ones(count, bool)
         """False where the next step will only reset the environment, and ignore its action."""
+        self.generators = unseeded_generators(envs)
         self._seed = 0
 
     def name(self, index: int) -> str:

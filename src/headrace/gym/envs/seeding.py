@@ -1,32 +1,57 @@
-"""Seeding the random generators that an environment holds, which its `reset` may leave alone."""
+"""Finding the random generators that environments hold and that nobody has seeded."""
 
 import inspect
 import itertools
 import random
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
-_GENERATORS = np.random.Generator, np.random.RandomState, random.Random, gymnasium.Space
+from headrace.gym.envs.spaces import walk
+
+Rng = np.random.BitGenerator | np.random.RandomState | random.Random
+_HOLDERS = np.random.Generator, np.random.RandomState, random.Random, gymnasium.Space
 _MOST_ITEMS = 256  # a longer collection is data
+_LARGEST_SEED = 2**96  # NumPy draws 128 bits from the system where it is given no seed
 
 
-def seed_generators(env: Any, seed: int) -> None:
-    """Give each generator and space of an environment, and of its wrappers, a stream of its own."""
-    for layer in layers(env):
-        if isinstance(layer, gymnasium.Env) and layer is layer.unwrapped:
-            layer.np_random = np.random.default_rng(seed)  # it is created on first use otherwise
-    values = (value for layer in layers(env) for value in _reachable(layer))
-    found = {id(value): value for value in values if isinstance(value, _GENERATORS)}
-    seeds = np.random.SeedSequence([seed, 1]).generate_state(len(found)).tolist()
-    for generator, own in zip(found.values(), seeds, strict=True):
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(own).state
+def unseeded_generators(envs: Sequence[Any]) -> list[Rng]:
+    """List the generators of new environments and of their wrappers, but for seeded ones."""
+    every = [layer for env in envs for layer in layers(env)]
+    values = [layer.np_random for layer in every if isinstance(layer, gymnasium.Env)]
+    values += [value for layer in every for value in _reachable(layer)]
+    found = {id(rng): rng for value in values for rng in _unseeded_in(value)}.values()
+    # Python's generators do not record their seed, but two in the same state must have had one.
+    states = Counter(rng.getstate() for rng in found if isinstance(rng, random.Random))
+    return [x for x in found if not isinstance(x, random.Random) or states[x.getstate()] == 1]
+
+
+def seed_generators(generators: Sequence[Rng], seed: int) -> None:
+    seeds = np.random.SeedSequence([seed, 1]).generate_state(len(generators)).tolist()
+    for rng, own in zip(generators, seeds, strict=True):
+        if isinstance(rng, np.random.BitGenerator):
+            rng.state = type(rng)(own).state
         else:
-            generator.seed(own)
+            rng.seed(own)
+
+
+def state_of(rng: Rng) -> Any:
+    if isinstance(rng, random.Random):
+        return rng.getstate()
+    return rng.get_state(legacy=False) if isinstance(rng, np.random.RandomState) else rng.state
+
+
+def set_state(rng: Rng, state: Any) -> None:
+    if isinstance(rng, random.Random):
+        rng.setstate(state)
+    elif isinstance(rng, np.random.RandomState):
+        rng.set_state(state)
+    else:
+        rng.state = state
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -39,6 +64,23 @@ def layers(env: Any) -> Iterator[Any]:
             yield from layers(each)
 
 
+def _unseeded_in(value: Any) -> Iterator[Rng]:
+    if isinstance(value, gymnasium.Space):
+        for _, part in walk(value):
+            yield from _unseeded_in(part.np_random)
+    elif isinstance(value, np.random.Generator):
+        yield from [value.bit_generator] * _has_no_seed(value.bit_generator)
+    elif isinstance(value, np.random.RandomState):
+        yield from [value] * _has_no_seed(value._bit_generator)  # it has no public accessor
+    elif type(value) is random.Random:
+        yield value
+
+
+def _has_no_seed(bits: np.random.BitGenerator) -> bool:
+    entropy = getattr(bits.seed_seq, "entropy", None)
+    return isinstance(entropy, int) and entropy > _LARGEST_SEED
+
+
 def _reachable(layer: Any) -> Iterator[Any]:
     """Yield its attributes, their own attributes, and the globals that its methods name."""
     members = [value for cls in type(layer).__mro__ for value in vars(cls).values()]
@@ -49,5 +91,5 @@ def _reachable(layer: Any) -> Iterator[Any]:
         elif type(value) in (dict, list, tuple):  # such as a game's space for each agent
             items = value.values() if type(value) is dict else value
             yield from itertools.islice(items, _MOST_ITEMS)
-        elif not (inspect.ismodule(value) or isinstance(value, (type, *_GENERATORS))):
+        elif not (inspect.ismodule(value) or isinstance(value, (type, *_HOLDERS))):
             yield from getattr(value, "__dict__", {}).values()

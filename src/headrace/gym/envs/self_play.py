@@ -13,7 +13,6 @@ from headrace.gym.envs.codec import Observations, SpaceCodec
 from headrace.gym.envs.factory import read_mask
 from headrace.gym.envs.games import AgentView, Game, as_game
 from headrace.gym.envs.infos import numbers_in
-from headrace.gym.envs.seeding import seed_generators
 from headrace.gym.envs.spaces import Array
 from headrace.watchdog import heartbeat
 
@@ -44,6 +43,7 @@ class _Match:
     agent: Any = None
     """The agent that the policy plays."""
     opponent: int = 0
+    plays_to_the_end: bool = False
     reported: float = 0.0
     """How much of that agent's total reward earlier steps have returned."""
     actions: dict[Any, Any] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class _Match:
 
     @property
     def is_over(self) -> bool:
-        return self.agent in self.game.ended or not self.game.acting
+        return not self.game.acting or (self.agent in self.game.ended and not self.plays_to_the_end)
 
     @property
     def awaits_policy(self) -> bool:
@@ -66,10 +66,13 @@ class GameEnvs(Envs):
     agent and the opponent are chosen anew for each episode.
     """
 
+    plays_to_the_end = False
+    """Whether the others play on once the policy's agent has ended, for the final outcome."""
+
     def __init__(
         self, codec: SpaceCodec, envs: list[Any], opponents: Sequence[ActionSampler]
     ) -> None:
-        super().__init__(codec, len(envs))
+        super().__init__(codec, len(envs), envs)
         self._matches = [_Match(as_game(env)) for env in envs]
         self._opponents = opponents
         self._rng = np.random.default_rng(0)
@@ -120,15 +123,14 @@ class GameEnvs(Envs):
     def _begin(self, index: int, seed: int | None) -> None:
         game = self._matches[index].game
         heartbeat.set_context(f"{self.name(index)} was being reset")
-        if seed is not None:
-            seed_generators(game.env, seed)
         game.reset(seed)
         if self.on_frame:
             self.on_frame(game.env)
         # An evaluation's seeds are consecutive, so it plays each agent equally often.
         turn = int(self._rng.integers(len(game.agents))) if seed is None else seed
         opponent = int(self._rng.integers(len(self._opponents)))
-        self._matches[index] = _Match(game, game.agents[turn % len(game.agents)], opponent)
+        agent = game.agents[turn % len(game.agents)]
+        self._matches[index] = _Match(game, agent, opponent, self.plays_to_the_end)
 
     def _play_opponents(self, indices: Sequence[int]) -> None:
         """Play these games until the policy must act, or its episode is over."""

@@ -11,7 +11,7 @@ from headrace.gym.envs.base import Envs, VectorStep, as_number, called
 from headrace.gym.envs.codec import MASK_KEY, SpaceCodec
 from headrace.gym.envs.factory import Env, mask_method, read_mask
 from headrace.gym.envs.infos import numbers_in, row_of
-from headrace.gym.envs.seeding import layers, seed_generators
+from headrace.gym.envs.seeding import layers
 from headrace.gym.envs.spaces import Array
 from headrace.watchdog import heartbeat
 
@@ -31,7 +31,7 @@ class SerialEnvs(Envs):
     """
 
     def __init__(self, codec: SpaceCodec, envs: list[Env]) -> None:
-        super().__init__(codec, len(envs))
+        super().__init__(codec, len(envs), envs)
         self._envs = envs
         self._latest: list[Any] = [None] * len(envs)
         self._masks: list[Any] = [None] * len(envs)
@@ -44,8 +44,6 @@ class SerialEnvs(Envs):
         self._templates = [f"{name} was last given the action {action}".encode() for name in names]
         for index, env in enumerate(self._envs):
             heartbeat.set_context(f"{self.name(index)} was being reset")
-            if seed is not None:
-                seed_generators(env, seed + index)
             self._store(index, *env.reset(seed=None if seed is None else seed + index))
             if self.on_frame:
                 self.on_frame(env)
@@ -108,7 +106,7 @@ class VectorEnvs(Envs):
     """An adapter for a Gymnasium `VectorEnv`, in any of its autoreset modes."""
 
     def __init__(self, codec: SpaceCodec, env: VectorEnv[Any, Any, Any]) -> None:
-        super().__init__(codec, env.num_envs)
+        super().__init__(codec, env.num_envs, [env])
         self._env = env
         self._mid_step = False
         # Environments of one class share their metadata, so the attribute is the one to trust.
@@ -118,9 +116,7 @@ class VectorEnvs(Envs):
         self._all, self._none = np.ones(self.count, bool), np.zeros(self.count, bool)
 
     def reset(self, seed: int | None = None) -> None:
-        if seed is not None:
-            self._seed = seed
-            seed_generators(self._env, seed)
+        self._seed = self._seed if seed is None else seed
         self.live = self._all
         self._store(*self._env.reset(seed=seed))
 

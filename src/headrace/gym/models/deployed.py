@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from headrace.errors import InputError
 from headrace.gym.envs.actions import ActionLeaf
 from headrace.gym.envs.codec import MASK_KEY
-from headrace.gym.envs.spaces import nest
+from headrace.gym.envs.spaces import choices_in, nest, walk
 from headrace.gym.models.actor_critic import ActorCritic
 from headrace.gym.models.recurrent import RecurrentNetwork
 
@@ -30,13 +30,15 @@ class PolicyModule(nn.Module):
         self.to_env = nn.ModuleList(map(_ToEnv, agent.codec.actions.leaves))
         self.eval()
 
-    def forward(self, obs: Any, mask: Tensor | None = None, state: Tensor | None = None) -> Any:
+    def forward(self, obs: Any, mask: Any = None, state: Tensor | None = None) -> Any:
         codec = self.codec
         if mask is None and codec.mask_source == "observation":
-            mask = _joined(obs[MASK_KEY], codec.action_space)
+            mask = obs[MASK_KEY]
         elif mask is None and codec.mask_source:
             raise InputError("this policy was trained with masks; pass them as `mask`")
-        actions, state = self.from_leaves([leaf.pick(obs) for leaf in codec.leaves], mask, state)
+        leaves = [torch.as_tensor(leaf.pick(obs)) for leaf in codec.leaves]
+        legal = None if mask is None else _joined(mask, codec.action_space, leaves[0])
+        actions, state = self.from_leaves(leaves, legal, state)
         nested = nest(codec.action_space, iter(actions))
         return (nested, state) if self.state_size else nested
 
@@ -46,7 +48,7 @@ class PolicyModule(nn.Module):
         """Like `forward`, with a tensor for each leaf of the observation and of the action."""
         agent, network = self.agent, self.agent.network
         typed = []
-        for leaf, rows in zip(self.codec.leaves, map(torch.as_tensor, leaves), strict=True):
+        for leaf, rows in zip(self.codec.leaves, leaves, strict=True):
             if rows.dim() == 0 or tuple(rows.shape[1:]) != leaf.shape:
                 wanted = f"a batch of the shape {leaf.shape}, not {tuple(rows.shape)}"
                 raise InputError(f"for {leaf.name}, the module takes {wanted}")
@@ -59,8 +61,7 @@ class PolicyModule(nn.Module):
             outputs, state = network.policy_step(features, state)
         else:
             outputs = network.policy_outputs(inputs)
-        legal = None if mask is None else torch.as_tensor(mask).flatten(1).bool()
-        actions = agent.head.forward(outputs, legal).mode()
+        actions = agent.head.forward(outputs, mask).mode()
         return [convert(actions) for convert in self.to_env], state
 
 
@@ -94,13 +95,16 @@ class _ToEnv(nn.Module):
         return torch.minimum(torch.maximum(values, self.low), self.high).to(self._dtype)
 
 
-def _joined(mask: Any, space: spaces.Space[Any]) -> Tensor:
-    """Join a batch of masks that are nested like the action, in the order of its parts."""
+def _joined(mask: Any, space: spaces.Space[Any], rows: Tensor) -> Tensor:
+    """Flatten a batch of masks, as `ActionCodec.stack_masks` does. `rows` is any input."""
+    options = sum(count for _, part in walk(space) for count in choices_in(part))
+    if mask is None or not options:
+        return torch.ones(len(rows), options, dtype=torch.bool, device=rows.device)
     if isinstance(mask, Mapping) and isinstance(space, spaces.Dict):
-        pairs = [(mask[key], part) for key, part in space.items() if key in mask]
-    elif isinstance(mask, tuple | list):
-        is_paired = isinstance(space, spaces.Tuple) and len(mask) == len(space)
-        pairs = [(part, space[i] if is_paired else space) for i, part in enumerate(mask)]  # type: ignore[index]
-    else:
-        return torch.as_tensor(mask).flatten(1).bool()
-    return torch.cat([_joined(m, s) for m, s in pairs if not isinstance(s, spaces.Box)], 1)
+        return torch.cat([_joined(mask.get(key), space[key], rows) for key in space], 1)
+    if isinstance(mask, tuple) and isinstance(space, spaces.Tuple) and len(mask) == len(space):
+        return torch.cat([_joined(*pair, rows) for pair in zip(mask, space, strict=True)], 1)
+    if isinstance(mask, tuple):
+        return torch.cat([torch.as_tensor(part).flatten(1).bool() for part in mask], 1)
+    flat = torch.as_tensor(mask).bool()
+    return flat[:, -1] if flat.dim() == 3 and flat.shape[2] == options else flat.flatten(1)

@@ -13,6 +13,7 @@ from headrace.gym.envs.base import Envs, VectorStep
 from headrace.gym.envs.codec import Observations, concatenate
 from headrace.gym.envs.factory import CheckedEnv
 from headrace.gym.envs.infos import Numbers
+from headrace.gym.envs.seeding import seed_generators
 from headrace.gym.envs.self_play import OUTCOMES, ActionSampler, GameEnvs
 from headrace.gym.envs.spaces import Array
 from headrace.gym.envs.vector import SerialEnvs, VectorEnvs
@@ -45,17 +46,17 @@ class EnvRunner:
         self._sampler = sampler
         self._episodes = EpisodeTracker(envs.count)
         self.env_seconds = 0.0
-        self.has_begun = False
         self._states = np.zeros((envs.count, sampler.state_size), np.float32)
         self._discounted = np.zeros(envs.count, np.float32)
 
     def reset(self, seed: int | None = None) -> None:
         began = clock.now()
+        if seed is not None:
+            seed_generators(self.envs.generators, seed)
         self.envs.reset(seed)
         self.env_seconds += clock.now() - began
         self._episodes.cut_off([], {})
         self._discounted[:] = self._states[:] = 0
-        self.has_begun = True
 
     def pop_episodes(self) -> list[GymEpisode]:
         """Return the episodes that have ended since the last call."""
@@ -110,6 +111,10 @@ class EnvRunner:
 
     def evaluate(self, episodes: int, seed: int, settings: EvalConfig) -> Iterator[None]:
         """Play episodes in rounds of one for each environment, so as not to favour short ones."""
+        numbers = {}
+        if isinstance(self.envs, GameEnvs):  # a game that is cut off is a draw
+            numbers = {name: float(outcome == 0) for name, outcome in OUTCOMES.items()}
+            self.envs.plays_to_the_end = True
         for done in range(0, episodes, self.envs.count):
             self.reset(seed + done)
             active = np.arange(self.envs.count) < episodes - done
@@ -118,9 +123,6 @@ class EnvRunner:
                 if not (active := _without(active, step.ended)).any():
                     break
                 yield
-            # A game that is cut off is a draw.
-            draw = {name: float(outcome == 0) for name, outcome in OUTCOMES.items()}
-            numbers = draw if isinstance(self.envs, GameEnvs) else {}
             self._episodes.cut_off(active.nonzero()[0].tolist(), numbers)
 
     def _step(self, active: Array, *, deterministic: bool) -> tuple[Array, Array, VectorStep]:

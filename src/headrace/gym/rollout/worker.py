@@ -68,7 +68,7 @@ class GymRollout:
         limits = rollout.call_timeout_s, config.deadlines.warn_s
         self._deadline = Deadline.under("in an environment", "rollout.call_timeout_s", *limits)
         self._slice_s = _SLICE_S if config.has_actors else _SLICE_WITHOUT_ACTORS_S
-        self._version = 0
+        self._version, self._has_trained = 0, False
         self._task_seconds = 0.0
         self._sampler = make_sampler(self.agent)
         self._synced = self.agent.synced_tensors()
@@ -137,10 +137,12 @@ class GymRollout:
         that Ray could not pickle, which is therefore pickled here.
         """
         with heartbeat.deadline(self._deadline), self._generators.for_purpose("training"):
-            envs = self._runner("training", seed).envs
+            is_new, runner = "training" not in self._runners, self._runner("training", seed)
+            if is_new and not self._earlier_calls:
+                runner.reset(seed)
             try:
                 with as_input_error(f"call_envs({call.name!r}) failed"):
-                    results = envs.call(*call)
+                    results = runner.envs.call(*call)
                     return bytes(cloudpickle.dumps(results)) if is_remote else results
             except InputError as error:
                 return error
@@ -182,10 +184,9 @@ class GymRollout:
         else:
             runner = self._runner("training", env_seed)
             complete = gym.batch_mode == "complete_episodes"
-            if not runner.has_begun:
-                runner.reset(env_seed)
-            elif complete:
-                runner.reset()
+            if complete or not self._has_trained:
+                runner.reset(None if self._has_trained else env_seed)
+            self._has_trained = True
             fragment = yield from runner.collect(self._fragment_steps, gym.gamma, complete)
         episodes = runner.pop_episodes()
         return Group(
@@ -208,11 +209,14 @@ class GymRollout:
         opponents = self._training_opponents if is_training else [self._eval_opponent]
         seed_globals(seed)
         envs = make_envs(env.made_by(factory), int(min(self._gym.envs_per_worker, most)), opponents)
-        self._runners[purpose] = EnvRunner(envs, self._sampler)
-        for call in self._earlier_calls if is_training else ():
-            try:
-                with as_input_error(f"call_envs({call.name!r}) failed on new environments"):
-                    envs.call(*call)
-            except InputError as error:
-                heartbeat.notify(str(error))
-        return self._runners[purpose]
+        self._generators.adopt(envs.generators)
+        runner = self._runners[purpose] = EnvRunner(envs, self._sampler)
+        if is_training and self._earlier_calls:
+            runner.reset(seed)  # the methods may use what `reset` creates
+            for call in self._earlier_calls:
+                try:
+                    with as_input_error(f"call_envs({call.name!r}) failed on new environments"):
+                        envs.call(*call)
+                except InputError as error:
+                    heartbeat.notify(str(error))
+        return runner
