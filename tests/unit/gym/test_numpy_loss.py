@@ -32,14 +32,14 @@ cases = pytest.mark.parametrize(
 )
 
 
-def random_agent(acted, network, rows):
+def random_agent(acted, network, rows, observed=OBSERVED):
     """Return an agent, a sampler from before its weights changed, observations and masks."""
-    codec = SpaceCodec(OBSERVED, acted, None)
+    codec = SpaceCodec(observed, acted, None)
     agent = ActorCritic(ModelSpec(codec, *network, True, None), torch.device("cpu"))
     sampler = make_sampler(agent)
     agent.flat.normal_(0, 0.5, generator=torch.Generator().manual_seed(0))
-    OBSERVED.seed(0)
-    observations = codec.stack([OBSERVED.sample() for _ in range(rows)])
+    observed.seed(0)
+    observations = codec.stack([observed.sample() for _ in range(rows)])
     agent.update_normalisers(observations)
     masks = None
     if choices := codec.actions.choices:
@@ -51,7 +51,16 @@ def random_agent(acted, network, rows):
 @cases
 @pytest.mark.parametrize("entropy_coef", [0, 0.3])
 def test_the_gradient_equals_autograds(acted, network, entropy_coef):
-    agent, _, observations, masks = random_agent(acted, network, 600)
+    check_gradient(acted, network, entropy_coef, OBSERVED)
+
+
+@pytest.mark.parametrize("observed", [spaces.Discrete(99, start=3), spaces.MultiDiscrete([200, 2])])
+def test_the_gradient_for_wide_one_hots(observed):
+    check_gradient(ACTED[0], NETWORKS[0], 0.1, observed)
+
+
+def check_gradient(acted, network, entropy_coef, observed):
+    agent, _, observations, masks = random_agent(acted, network, 600, observed)
     generator, inputs = torch.Generator().manual_seed(0), agent.encode(observations)
     legal = None if masks is None else torch.from_numpy(masks)
     with torch.no_grad():

@@ -5,20 +5,24 @@ operation serves both. Arrays have a column for each transition, so that an oper
 logits still runs along long rows. The large arrays are allocated once.
 """
 
-from typing import NamedTuple
+import itertools
+from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import as_strided
 from torch import Tensor, nn
 
 from headrace.config.gym import GymConfig
-from headrace.gym.envs.spaces import Array
+from headrace.gym.envs.codec import SpaceCodec
+from headrace.gym.envs.spaces import Array, choices_in
 from headrace.gym.models.actor_critic import ActorCritic
 from headrace.gym.models.distributions import HALF_LOG_2_PI, ILLEGAL
 from headrace.gym.models.numpy_mlp import ACTIVATIONS, linear_layers, view
 from headrace.gym.ppo.batch import Batch, Evaluation
 
 _BLOCK = 512  # transitions in one forward pass without a gradient, which then stays in the cache
+_WIDE_ONE_HOT = 48
 
 
 class _Layer(NamedTuple):
@@ -38,6 +42,35 @@ class _Policy(NamedTuple):
     """d logprob / d log_std."""
 
 
+class _Lookup:
+    """The first layer for wide one-hots, whose product with a matrix is some of its columns."""
+
+    @classmethod
+    def of(cls, codec: SpaceCodec, layer: _Layer) -> Self | None:
+        widths = [count for leaf in codec.leaves for count in choices_in(leaf.space)]
+        is_one_hot = all(leaf.kind == "index" for leaf in codec.leaves)
+        is_wide = is_one_hot and sum(widths) >= _WIDE_ONE_HOT * len(widths)
+        return cls(widths, layer) if is_wide else None
+
+    def __init__(self, widths: list[int], layer: _Layer) -> None:
+        self._parts = list(itertools.pairwise(np.cumsum([0, *widths]).tolist()))
+        self._weight, self._grad = map(torch.from_numpy, (layer.weight, layer.weight_grad))
+
+    def indices(self, one_hots: Array) -> Array:
+        return np.array([one_hots[:, a:b].argmax(1) + a for a, b in self._parts]).T
+
+    def forward(self, indices: Array, out: Array) -> None:
+        first, *rest = (torch.from_numpy(part).expand(out.shape) for part in indices)
+        total = torch.gather(self._weight, 2, first, out=torch.from_numpy(out))
+        for part in rest:
+            total += self._weight.gather(2, part)
+
+    def backward(self, indices: Array, delta: Array) -> None:
+        self._grad.zero_()
+        for part in indices:
+            self._grad.index_add_(2, torch.from_numpy(part), torch.from_numpy(delta))
+
+
 class NumpyLoss:
     """It has the `backward` of `AutogradLoss`. Create it once the parameters have their grads."""
 
@@ -55,9 +88,11 @@ class NumpyLoss:
             log_std = agent.head.log_std
             self._log_std, self._log_std_grad = view(log_std)[:, None], view(log_std.grad)
         self._buffers: dict[tuple[str, int], Array] = {}
+        self._lookup = _Lookup.of(agent.codec, self._hidden[0]) if self._hidden else None
 
     def evaluate(self, inputs: Array, masks: Array | None, actions: Array) -> Evaluation:
         """`inputs` may have further rows, of which only the values are wanted."""
+        inputs = self._lookup.indices(inputs) if self._lookup else inputs
         blocks = [inputs[start : start + _BLOCK].T for start in range(0, len(inputs), _BLOCK)]
         outputs, values = zip(*(self._forward(block)[:2] for block in blocks), strict=True)
         policy = self._policy(np.concatenate(outputs, 1)[:, : len(actions)], masks, actions, True)
@@ -66,9 +101,9 @@ class NumpyLoss:
     def backward(self, batch: Batch, which: Tensor, share: float) -> tuple[Array, Array]:
         gym, rows, actions = self._gym, which.numpy(), self._actions
         count, weight = len(rows), share / len(rows)
-        inputs, taken, proximal, advantages, targets = (
-            tensor.numpy().take(rows, 0) for tensor in (batch.inputs[0], *batch[2:6])
-        )
+        taken, proximal, advantages, targets = (x.numpy().take(rows, 0) for x in batch[2:6])
+        inputs = batch.inputs[0].numpy().take(rows, 0)
+        inputs = self._lookup.indices(inputs) if self._lookup else inputs
         masks = None if batch.masks is None else batch.masks.numpy().take(rows, 0)
         outputs, values, layer_inputs, saved = self._forward(inputs.T)
         policy = self._policy(outputs, masks, taken, gym.entropy_coef > 0)
@@ -94,7 +129,10 @@ class NumpyLoss:
         layer_inputs, saved = [inputs[None]], []
         for index, layer in enumerate(self._hidden):
             x = self._buffer("output", index, inputs.shape[1])
-            np.matmul(layer.weight, layer_inputs[-1], out=x)
+            if self._lookup and index == 0:
+                self._lookup.forward(inputs, x)
+            else:
+                np.matmul(layer.weight, layer_inputs[-1], out=x)
             x += layer.bias
             saved.append(self._activation.apply(x))
             layer_inputs.append(x)
@@ -121,7 +159,10 @@ class NumpyLoss:
                 above = self._buffer("delta", index + 1, count)
                 np.matmul(self._hidden[index + 1].weight.swapaxes(1, 2), above, out=delta)
             delta *= self._activation.slope(saved[index])
-            np.matmul(delta, layer_inputs[index].swapaxes(1, 2), out=layer.weight_grad)
+            if self._lookup and index == 0:
+                self._lookup.backward(layer_inputs[0][0], delta)
+            else:
+                np.matmul(delta, layer_inputs[index].swapaxes(1, 2), out=layer.weight_grad)
             np.matmul(delta, ones, out=layer.bias_grad)
 
     def _policy(
