@@ -82,7 +82,7 @@ PLANTED = {
         "gym.normalize_rewards",
     ),
     "Gymnasium: entropy bonus": Case(
-        "pendulum gym.entropy_coef=1 steps=30", ("no_progress",), "gym.entropy_coef"
+        "cartpole gym.entropy_coef=10 steps=30", ("no_progress",), "gym.entropy_coef"
     ),
     "Gymnasium: narrow clip": Case("pendulum gym.clip=1e-4 steps=30", ("no_progress",), "gym.clip"),
     "Gymnasium: short discount": Case(
