@@ -7,6 +7,7 @@ errors and its death, and carries any call that the socket cannot.
 Each end has a thread that reads and one that writes, so a stopped process never blocks the other.
 """
 
+import functools
 import io
 import itertools
 import pickle
@@ -48,13 +49,12 @@ def listen(answer: Callable[[Any], Future[Any]]) -> SocketAddress | None:
             outgoing = _start_writer(connection)
 
             def reply(number: int, result: Future[Any]) -> None:
-                outgoing.put(
-                    pickle.dumps(None if result.exception() else (number, result.result()))
-                )
+                message = None if result.exception() else (number, result.result())
+                outgoing.put(pickle.dumps(message))
 
             while True:
                 number, request = connection.recv()
-                answer(request).add_done_callback(lambda done, n=number: reply(n, done))  # type: ignore[misc]
+                answer(request).add_done_callback(functools.partial(reply, number))
 
     threading.Thread(target=serve, name="socket", daemon=True).start()
     return address

@@ -146,16 +146,16 @@ def test_the_module_takes_a_mask_for_only_some_parts(tmp_path):
 
 
 def test_wrappers_apply_in_order_in_training_evaluation_and_a_resume(tmp_path):
-    (tmp_path / "mine.py").write_text(
+    (tmp_path / "pole.py").write_text(
         "import gymnasium\n"
         "gymnasium.register('Short-v0', 'gymnasium.envs.classic_control:CartPoleEnv')\n"
         "def limit(env): return gymnasium.wrappers.TimeLimit(env, 3)\n"
         "def halve(env): return gymnasium.wrappers.ClipReward(env, 0, 0.5)\n"
     )
     (tmp_path / "job.toml").write_text(
-        'steps = 1\n[rollout]\nworkers = 0\n[eval]\nevery = 1\n[gym]\nenv = "mine.py:Short-v0"\n'
-        'batch_size = 96\nwrappers = ["mine.py:limit", '
-        '"gymnasium.wrappers:RecordEpisodeStatistics", "mine.py:halve"]'
+        'steps = 1\n[rollout]\nworkers = 0\n[eval]\nevery = 1\n[gym]\nenv = "pole.py:Short-v0"\n'
+        'batch_size = 96\nwrappers = ["pole.py:limit", '
+        '"gymnasium.wrappers:RecordEpisodeStatistics", "pole.py:halve"]'
     )
     try:
         fit(Config.load(tmp_path / "job.toml"), tmp_path / "run")

@@ -175,8 +175,8 @@ def _affine(space: Space[Any], *, rescale: bool) -> tuple[Array, Array]:
 
 def _has_parts(mask: Any) -> bool:
     if isinstance(mask, tuple | list):
-        return any(part is None or isinstance(part, Mapping | tuple | list) or np.ndim(part)
-                   for part in mask[:2])  # fmt: skip
+        nested = type(None), Mapping, tuple, list
+        return any(isinstance(part, nested) or np.ndim(part) for part in mask[:2])
     return isinstance(mask, Mapping)
 
 

@@ -22,7 +22,7 @@ from headrace.gym.models.numpy_mlp import ACTIVATIONS, linear_layers, view
 from headrace.gym.ppo.batch import Batch, Evaluation
 
 _BLOCK = 512  # transitions in one forward pass without a gradient, which then stays in the cache
-_WIDE_ONE_HOT = 48
+_WIDE_ONE_HOT = 48  # about the width at which a lookup becomes quicker than a product
 
 
 class _Layer(NamedTuple):

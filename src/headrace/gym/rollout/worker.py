@@ -168,9 +168,8 @@ class GymRollout:
         began, oldest_version, gym = time.time(), self._version, self._gym
         # The seeds are small enough for environments that pass them to a 32-bit generator.
         env_seed, *seeds = np.random.default_rng(task.seed).integers(1 << 30, size=4).tolist()
-        for sampler, seed in zip(
-            [*self._training_opponents, self._eval_opponent], seeds, strict=False
-        ):
+        samplers = [*self._training_opponents, self._eval_opponent]
+        for sampler, seed in zip(samplers, seeds, strict=False):
             sampler.seed(seed)
         fragment = recorder = None
         if task.episodes:
