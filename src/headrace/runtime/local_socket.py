@@ -18,7 +18,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Client, Connection, Listener
+from multiprocessing.connection import Client, Listener
 from typing import Any, NamedTuple, NoReturn
 
 import ray
@@ -105,7 +105,7 @@ def _refuse(_: object) -> NoReturn:
     raise _HoldsReferenceError
 
 
-def _start_writer(connection: "Connection[Any, Any]") -> queue.SimpleQueue[bytes]:
+def _start_writer(connection: Any) -> queue.SimpleQueue[bytes]:
     """Return a queue of messages to send. An empty one closes the connection."""
     outgoing: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
