@@ -109,6 +109,18 @@ def allowed_cpus() -> int:
     return os.cpu_count() or 1
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft that then replaces `path`, so that the file is written whole or not at all."""
+    draft = path.with_name(f".{path.name}")
+    try:
+        draft.unlink(missing_ok=True)
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def prefer_huge_pages() -> None:
     """Have torch use huge pages. This works only before torch's first allocation.
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from headrace.analysis.intervals import paired_interval, with_interval
 from headrace.core.types import Metrics
+from headrace.posix import replacing
 from headrace.telemetry.jsonl import JsonlWriter, read_jsonl
 
 EVALS = "evals"
@@ -27,23 +28,22 @@ def answers_file(run: Path, step: int) -> Path:
 
 
 def answered_steps(run: Path) -> list[int]:
-    names = (re.fullmatch(r"step-(0|[1-9][0-9]*)\.jsonl", p.name) for p in (run / EVALS).glob("*"))
-    return sorted(int(match[1]) for match in names if match)
+    return steps_of_files(run / EVALS, ".jsonl")
+
+
+def steps_of_files(folder: Path, suffix: str) -> list[int]:
+    """List each N for which the folder has `step-N` with this suffix."""
+    pattern = re.compile(rf"step-(0|[1-9][0-9]*){re.escape(suffix)}")
+    return sorted(int(match[1]) for p in folder.glob("*") if (match := pattern.fullmatch(p.name)))
 
 
 def write_answers(path: Path, answers: Sequence[Answer]) -> None:
     """Write a file of answers whole or not at all."""
     path.parent.mkdir(exist_ok=True)
-    draft = path.with_name(f".{path.name}")
-    try:
-        draft.unlink(missing_ok=True)
-        with closing(JsonlWriter(draft)) as writer:
-            for answer in answers:
-                writer.write(answer)
-            writer.flush_to_disk()
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as draft, closing(JsonlWriter(draft)) as writer:
+        for answer in answers:
+            writer.write(answer)
+        writer.flush_to_disk()
 
 
 def accuracy_change(start: Path, answers: Sequence[Answer], sets: Collection[str]) -> Metrics:

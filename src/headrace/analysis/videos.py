@@ -1,10 +1,11 @@
 """The video of each evaluation, in `videos/step-N.webp`."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from headrace.analysis.answers import steps_of_files
 from headrace.core.types import Group
+from headrace.posix import replacing
 
 VIDEOS = "videos"
 
@@ -14,8 +15,7 @@ def video_file(run: Path, step: int) -> Path:
 
 
 def filmed_steps(run: Path) -> list[int]:
-    names = (re.fullmatch(r"step-(0|[1-9][0-9]*)\.webp", p.name) for p in (run / VIDEOS).glob("*"))
-    return sorted(int(match[1]) for match in names if match)
+    return steps_of_files(run / VIDEOS, ".webp")
 
 
 def video_in(groups: Sequence[Group]) -> bytes | None:
@@ -25,9 +25,5 @@ def video_in(groups: Sequence[Group]) -> bytes | None:
 def write_video(path: Path, video: bytes) -> None:
     """Write a video whole or not at all."""
     path.parent.mkdir(exist_ok=True)
-    draft = path.with_name(f".{path.name}")
-    try:
+    with replacing(path) as draft:
         draft.write_bytes(video)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

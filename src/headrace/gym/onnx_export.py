@@ -2,7 +2,6 @@
 
 import importlib.util
 import logging
-import os
 import warnings
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from headrace.errors import InputError
 from headrace.gym.envs.spaces import Array, Keys
 from headrace.gym.models.deployed import PolicyModule
 from headrace.gym.saved import SavedPolicy
+from headrace.posix import replacing
 
 _OPSET = 18
 _EXAMPLE_ROWS = 3  # the exporter would take a size of 1 for a constant
@@ -48,14 +48,10 @@ def export_onnx(saved: SavedPolicy, destination: Path) -> tuple[Path, dict[str, 
     names += ["next_state"] if policy.state_size else []
     outputs = dict(zip(names, module([*inputs.values()]), strict=True))
     model = _converted(module, inputs, names)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(path) as draft:
             draft.write_bytes(model)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     return path, {"inputs": _described(inputs), "outputs": _described(outputs)}

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from headrace.telemetry.jsonl import is_number
+
 INFO = "info/"
 MOST_NUMBERS = 100
 _DEEPEST = 4
-_LARGEST = 1e100  # which can still be summed
 Numbers = dict[str, float]
 
 
@@ -23,10 +24,10 @@ def _numbers(info: Any, prefix: str, depth: int) -> Iterator[tuple[str, float]]:
     for key, value in info.items() if isinstance(info, Mapping) and depth else ():
         if isinstance(value, np.ndarray | np.generic) and value.size == 1:
             value = value.item()
-        if not isinstance(value, int | float):
-            yield from _numbers(value, f"{prefix}{key}/", depth - 1)
-        elif abs(value) < _LARGEST:
+        if is_number(value):
             yield f"{prefix}{key}", float(value)
+        else:
+            yield from _numbers(value, f"{prefix}{key}/", depth - 1)
 
 
 def row_of(batch: Any, index: int) -> Any:

@@ -50,8 +50,8 @@ def inspect_env(factory: EnvFactory, try_vector: bool, step: bool) -> Inspection
     return found
 
 
-def try_rendering(factory: EnvFactory) -> tuple[dict[str, Any], tuple[int, ...]]:
-    """Return the further arguments with which the environment draws, and the shape of a frame."""
+def try_rendering(factory: EnvFactory) -> dict[str, Any]:
+    """Draw one frame, and return the further arguments that the environment needs for it."""
     arguments = {"render_mode": "rgb_array"}
     with as_input_error("eval.video: gym.env failed to draw a frame"):
         try:
@@ -63,9 +63,10 @@ def try_rendering(factory: EnvFactory) -> tuple[dict[str, Any], tuple[int, ...]]
         with closing(env):
             env.reset(seed=0)
             try:
-                return arguments, frame_of(env).shape
+                frame_of(env)
             except NotImplementedError:
                 raise _cannot_draw("is not implemented") from None
+    return arguments
 
 
 def frame_of(env: Any) -> Array:

@@ -76,7 +76,8 @@ def _for_video(factory: EnvFactory, config: Config) -> EnvFactory:
     if not importlib.util.find_spec("PIL"):
         raise InputError("eval.video needs Pillow; run pip install 'headrace[video]'")
     check = functools.partial(try_rendering, factory)
-    return replace(factory, arguments=factory.arguments | (_isolated(check, config) or check())[0])
+    added = _isolated(check, config)
+    return replace(factory, arguments=factory.arguments | (check() if added is None else added))
 
 
 def _is_built_in(factory: EnvFactory) -> bool:
